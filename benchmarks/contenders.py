@@ -1,0 +1,47 @@
+"""The contenders' names, and what each asks of fsdpc."""
+
+import re
+
+PEERS = ("floor", "fsdp2-eager", "fsdp2", "fsdp2-tuned", "ddp")
+_PRESETS = {
+    "fsdpc": ("auto", "inductor"),
+    "fsdpc-min": ("min", "inductor"),
+    "fsdpc-eager": ("auto", "eager"),
+}
+NAMES = (*PEERS, *_PRESETS)
+
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def check_name(name: str) -> str:
+    if name not in NAMES and budget_of(name) is None:
+        raise ValueError(f"unknown contender {name!r}: use {', '.join(NAMES)} or fsdpc:<budget>")
+    return name
+
+
+def is_fsdpc(name: str) -> bool:
+    return name not in PEERS
+
+
+def budget_of(name: str) -> int | None:
+    """The bytes in `fsdpc:<budget>`, parsed here so that fsdpc does not judge itself."""
+    if not name.startswith("fsdpc:"):
+        return None
+    match = re.fullmatch(r"fsdpc:(\d+(?:\.\d+)?) *([a-z]*)", name.lower())
+    if match is None or match[2] not in _UNITS:
+        raise ValueError(f"bad budget in {name!r}: use bytes, or text such as 400MB or 1.5GiB")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def fsdpc_options(name: str) -> dict[str, object]:
+    budget, kernels = _PRESETS.get(name) or (budget_of(name), "inductor")
+    return {"memory_budget": budget, "kernels": kernels}
+
+
+def sweep_names(lean_peak: float, fast_peak: float, count: int) -> list[str]:
+    """Up to `count` contenders, with budgets evenly spaced strictly between two peaks."""
+    if fast_peak <= lean_peak:
+        return []
+    gap = (fast_peak - lean_peak) / (count + 1)
+    return list(dict.fromkeys(f"fsdpc:{round(lean_peak + gap * (i + 1))}" for i in range(count)))

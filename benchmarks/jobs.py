@@ -1,0 +1,101 @@
+"""A job is a set of races for one set of fresh rank processes. This starts and awaits them."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.link import Link
+from benchmarks.results import Result
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: str  # "cpu" or "cuda"
+    world: int
+    fake: bool = False  # one process stands for all, and collectives do nothing
+    torchrun: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    cluster: Cluster
+    workload: Workload
+    contenders: tuple[str, ...]
+    links: tuple[Link, ...]
+    microbatches: tuple[int, ...]
+    steps: int
+    warmup: int = 3  # fsdpc's plan is final after three steps
+    sweep: int = 0
+    fused: bool = False
+    memory: bool = False  # needs a single contender
+
+
+def say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)
+
+
+class Launcher:
+    """Under torchrun there is a launcher per given rank, and each starts only its own worker."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.failures: list[str] = []
+        self._started = 0
+
+    def run(self, job: Job, environment: dict[str, str] | None = None) -> list[Result]:
+        """The results of the races that finished. A failure is noted, so that the rest can run."""
+        self._started += 1
+        folder = self.scratch / f"job{self._started}"
+        folder.mkdir()
+        (folder / "job").write_bytes(pickle.dumps(job))
+        command = [sys.executable, "-m", "benchmarks.worker", str(folder)]
+        shared = os.environ | _job_variables(job) | (environment or {})
+        ranks = [
+            subprocess.Popen(command, env=shared | own) for own in _rank_variables(job.cluster)
+        ]
+        if status := _wait(ranks):
+            names = ", ".join(job.contenders)
+            self.failures.append(f"{job.workload.name}: the job of {names} exited with {status}")
+            say(self.failures[-1])
+        output = folder / "results"
+        return pickle.loads(output.read_bytes()) if output.exists() else []
+
+
+def _job_variables(job: Job) -> dict[str, str]:
+    variables = {}
+    if job.cluster.device == "cpu":
+        variables["OMP_NUM_THREADS"] = "1"
+        if job.memory:
+            # Gives every tensor of some size its own mapping, which mallinfo2 then counts.
+            variables["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    if not job.cluster.torchrun and sys.platform == "linux":
+        variables["GLOO_SOCKET_IFNAME"] = "lo"
+    return variables
+
+
+def _rank_variables(cluster: Cluster) -> list[dict[str, str]]:
+    if cluster.torchrun:
+        return [{}]
+    count = 1 if cluster.fake else cluster.world
+    sizes = {"WORLD_SIZE": str(cluster.world), "LOCAL_WORLD_SIZE": str(count)}
+    return [sizes | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The first bad exit status, or 0. A failed rank would leave the others waiting for it."""
+    try:
+        while True:
+            statuses = [rank.poll() for rank in ranks]
+            if any(statuses) or None not in statuses:
+                return next((status for status in statuses if status), 0)
+            time.sleep(0.2)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()

@@ -1,0 +1,91 @@
+"""Builds a workload's model and batches, the same for every contender."""
+
+import torch
+from torch import Tensor, nn
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from benchmarks.workloads import Workload
+
+Batch = dict[str, Tensor]
+
+
+class BreakingLlamaMLP(LlamaMLP):
+    def forward(self, hidden: Tensor) -> Tensor:
+        torch._dynamo.graph_break()
+        return LlamaMLP.forward(self, hidden)
+
+
+class BreakingGPT2MLP(GPT2MLP):
+    def forward(self, hidden: Tensor) -> Tensor:
+        torch._dynamo.graph_break()
+        return GPT2MLP.forward(self, hidden)
+
+
+def build_model(workload: Workload, device: torch.device) -> nn.Module:
+    torch.manual_seed(0)
+    with device:
+        model = _llama(workload) if workload.family == "llama" else _gpt2(workload)
+    if workload.graph_break:
+        # The MLP starts in the middle of the layer, just after attention.
+        breaking = BreakingLlamaMLP if workload.family == "llama" else BreakingGPT2MLP
+        for layer in layers_of(model):
+            layer.mlp.__class__ = breaking
+    return model.train()
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    return list(next(module for module in model.modules() if isinstance(module, nn.ModuleList)))
+
+
+def build_batches(workload: Workload, count: int, rank: int, device: torch.device) -> list[Batch]:
+    """One step's microbatches.
+
+    Every step reuses them. On fresh random tokens the loss would stay flat whatever the gradients
+    were, and comparing losses would show nothing.
+    """
+    generator = torch.Generator().manual_seed(rank)
+    shape = (workload.batch, workload.seq)
+    tokens = [
+        torch.randint(workload.vocabulary, shape, generator=generator).to(device)
+        for _ in range(count)
+    ]
+    return [{"input_ids": ids, "labels": ids.clone()} for ids in tokens]
+
+
+def _llama(workload: Workload) -> nn.Module:
+    config = LlamaConfig(
+        vocab_size=workload.vocabulary,
+        hidden_size=workload.hidden,
+        intermediate_size=workload.intermediate,
+        num_hidden_layers=workload.layers,
+        num_attention_heads=workload.heads,
+        num_key_value_heads=workload.kv_heads or workload.heads,
+        max_position_embeddings=workload.seq,
+        tie_word_embeddings=workload.tied,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def _gpt2(workload: Workload) -> nn.Module:
+    config = GPT2Config(
+        vocab_size=workload.vocabulary,
+        n_embd=workload.hidden,
+        n_inner=workload.intermediate,
+        n_layer=workload.layers,
+        n_head=workload.heads,
+        n_positions=workload.seq,
+        tie_word_embeddings=workload.tied,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
+        # Compiled and eager dropout draw different masks, so the losses would differ.
+        resid_pdrop=0.0,
+        embd_pdrop=0.0,
+        attn_pdrop=0.0,
+    )
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # the default, which otherwise comes with a logged warning
+    return model

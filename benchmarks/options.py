@@ -1,0 +1,125 @@
+"""The command line."""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import contenders, link
+from benchmarks.jobs import Cluster
+from benchmarks.workloads import WORKLOADS, Workload
+
+_QUICK = ["floor", "fsdp2", "fsdpc"]
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.race", description="Race fsdpc against FSDP2 and DDP."
+    )
+    add = parser.add_argument_group("what to race").add_argument
+    add("--workload", nargs="+", choices=WORKLOADS, default=["reference"])
+    add(
+        "--contenders",
+        nargs="+",
+        type=_checked(contenders.check_name),
+        metavar="NAME",
+        help=f"{', '.join(contenders.NAMES)} (default: all), or fsdpc:<budget> as in fsdpc:400MB",
+    )
+    add(
+        "--link",
+        nargs="+",
+        type=_checked(link.check_name),
+        help="slow (default: a copy of the weights takes a third of the floor step), very-slow "
+        "(half that rate), loopback, or a rate such as 2gbit",
+    )
+    add("--microbatches", nargs="+", type=_positive, default=[1], metavar="M")
+    add("--layers", type=_positive, help="override the workload's depth")
+    add("--batch", type=_positive, help="override the sequences per microbatch per rank")
+    add("--seq", type=_positive, help="override the sequence length")
+    add("--graph-break", action="store_true", help="break the graph in the middle of every layer")
+    add("--fused", action="store_true", help="use fused AdamW, not foreach")
+
+    add = parser.add_argument_group("where").add_argument
+    add("--device", choices=["cpu", "cuda"], help="default: cuda where there is a GPU")
+    add("--ranks", type=_positive, help="default: 2 on CPU, else one per GPU")
+    add(
+        "--fake-world",
+        type=_positive,
+        metavar="N",
+        help="one process as rank 0 of N, with collectives that do nothing",
+    )
+    add(
+        "--sequential",
+        action="store_true",
+        help="one contender after another, each in new processes, for models that do not fit "
+        "together; on GPUs this also gives the peaks",
+    )
+
+    add = parser.add_argument_group("what to measure").add_argument
+    add("--steps", type=_positive, help="timed steps per contender (default: 8)")
+    add("--quick", action="store_true", help=f"default to 3 steps and to {', '.join(_QUICK)}")
+    add("--memory", action="store_true", help="measure peaks, in separate processes")
+    add(
+        "--sweep",
+        type=_positive,
+        default=0,
+        metavar="N",
+        help="add N budgets between the forecast peaks of fsdpc-min and fsdpc; implies --memory",
+    )
+    add(
+        "--compile-time",
+        action="store_true",
+        help="time first steps in separate processes, with empty caches and then with full ones",
+    )
+    add("--json", type=Path, metavar="FILE", help="write every measurement")
+    add("--plot", type=Path, metavar="FILE", help="draw speed against memory; implies --memory")
+
+    args = parser.parse_args(argv)
+    if args.ranks and args.fake_world:
+        parser.error("give either --ranks or --fake-world")
+    if _under_torchrun() and (args.ranks or args.fake_world):
+        parser.error("torchrun gives the ranks: leave out --ranks and --fake-world")
+    names = args.contenders or (_QUICK if args.quick else contenders.NAMES)
+    args.contenders = list(dict.fromkeys([*names, *(["fsdpc-min", "fsdpc"] if args.sweep else [])]))
+    args.steps = args.steps or (3 if args.quick else 8)
+    args.memory = bool(args.memory or args.sweep or args.plot)
+    return args
+
+
+def workloads_of(args: argparse.Namespace) -> list[Workload]:
+    sizes = {name: size for name in ("layers", "batch", "seq") if (size := getattr(args, name))}
+    return [replace(WORKLOADS[w], graph_break=args.graph_break, **sizes) for w in args.workload]
+
+
+def cluster_of(args: argparse.Namespace, gpus: int) -> Cluster:
+    device = args.device or ("cuda" if gpus else "cpu")
+    if device == "cuda" and gpus < (args.ranks or 1):
+        raise SystemExit(
+            f"NCCL needs a GPU per rank, and there are {gpus}: use --fake-world or --device cpu"
+        )
+    if _under_torchrun():
+        return Cluster(device, int(os.environ["WORLD_SIZE"]), torchrun=True)
+    if args.fake_world:
+        return Cluster(device, args.fake_world, fake=True)
+    return Cluster(device, args.ranks or (gpus if device == "cuda" else 2))
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _checked(check: Callable[[str], str]) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        try:
+            return check(text)
+        except ValueError as error:  # argparse would hide this one's message
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert

@@ -1,0 +1,156 @@
+"""`python -m benchmarks.race`: decides which jobs to run, and reports them."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from benchmarks import link, options, report
+from benchmarks.contenders import is_fsdpc, sweep_names
+from benchmarks.jobs import Cluster, Job, Launcher, say
+from benchmarks.link import LOOPBACK, Link
+from benchmarks.results import Result
+from benchmarks.table import format_race
+
+
+def main(argv: list[str]) -> int:
+    args = options.parse(argv)
+    cluster = options.cluster_of(args, torch.cuda.device_count())
+    link_names = _usable_links(args.link, cluster, argv)
+    races: list[report.Record] = []
+    with tempfile.TemporaryDirectory(prefix="race-") as scratch:
+        launcher = Launcher(Path(scratch))
+        for workload in options.workloads_of(args):
+            names, counts = tuple(args.contenders), tuple(dict.fromkeys(args.microbatches))
+            job = Job(cluster, workload, names, (), counts, args.steps, fused=args.fused)
+            job = replace(job, links=_resolve_links(launcher, job, link_names), sweep=args.sweep)
+            races += report.summarize(job, _measure(launcher, job, args))
+
+    problems = launcher.failures + [text for race in races for text in report.problems(race)]
+    if os.environ.get("RANK", "0") == "0":
+        _publish(races, problems, cluster, args, argv)
+    return 1 if problems else 0
+
+
+def _usable_links(asked: list[str] | None, cluster: Cluster, argv: list[str]) -> list[str]:
+    """Where the link can be shaped, this starts the command again in a network namespace."""
+    if cluster.torchrun or cluster.fake or cluster.device == "cuda" or cluster.world == 1:
+        obstacle = "only two or more CPU ranks started by this command can be shaped"
+        if asked in (None, [LOOPBACK.name]):
+            return [LOOPBACK.name]
+    else:
+        obstacle = link.enter_namespace(["-m", "benchmarks.race", *argv])
+    if obstacle is None:
+        return list(dict.fromkeys(asked or ["slow"]))
+    say(f"Cannot shape the link or count its bytes ({obstacle}). Running on loopback, unshaped.")
+    return [LOOPBACK.name]
+
+
+def _resolve_links(launcher: Launcher, job: Job, names: list[str]) -> tuple[Link, ...]:
+    slow = 0.0
+    if any(name in link.SHARE_OF_SLOW for name in names):
+        say("Measuring the floor, to derive the slow link")
+        alone = replace(job, contenders=("floor",), links=(LOOPBACK,), microbatches=(1,))
+        floor = launcher.run(replace(alone, steps=min(job.steps, 5)))
+        if not floor:
+            raise SystemExit("The floor did not run, so there is no slow link. Give --link a rate.")
+        slow = link.slow_rate(floor[0].weight_bytes, min(floor[0].seconds))
+        say(f"The slow link is {slow / 1e9:.2f} Gbit/s")
+    return tuple(link.resolve(name, slow) for name in names)
+
+
+def _measure(launcher: Launcher, job: Job, args: argparse.Namespace) -> list[Result]:
+    results = _time_in_sequence(launcher, job) if args.sequential else launcher.run(job)
+    if args.memory:
+        _add_peaks(launcher, job, results)
+    if args.compile_time:
+        _add_compile_times(launcher, job, results)
+    return results
+
+
+def _time_in_sequence(launcher: Launcher, job: Job) -> list[Result]:
+    """Ending a contender's processes frees everything, and its failure stops no other."""
+    # Reading CUDA's allocator costs no time, so these runs give the peaks too.
+    job = replace(job, memory=job.cluster.device == "cuda")
+    results = []
+    for each, count in product(job.links, job.microbatches):
+        race: list[Result] = []
+        for name in job.contenders:
+            race += launcher.run(_alone(job, name, each, count))
+        peaks = {r.contender: r.forecast.peak_bytes for r in race if r.forecast}
+        if {"fsdpc-min", "fsdpc"} <= peaks.keys():
+            for name in sweep_names(peaks["fsdpc-min"], peaks["fsdpc"], job.sweep):
+                race += launcher.run(_alone(job, name, each, count))
+        results += race
+    return results
+
+
+def _add_peaks(launcher: Launcher, job: Job, results: list[Result]) -> None:
+    links = {each.name: each for each in job.links}
+    measured: dict[Job, list[Result]] = {}
+    for result in results:
+        if result.peak or result.contender == "floor":
+            continue
+        # Only fsdpc's plan depends on the link, so one fast run serves a peer for every link.
+        each = links[result.link] if is_fsdpc(result.contender) else LOOPBACK
+        run = replace(
+            _alone(job, result.contender, each, result.microbatches), memory=True, steps=2
+        )
+        if run not in measured:
+            say(f"Measuring the memory of {result.contender} (these times mean nothing)")
+            measured[run] = launcher.run(run)
+        if measured[run]:
+            result.peak = measured[run][0].peak
+
+
+def _add_compile_times(launcher: Launcher, job: Job, results: list[Result]) -> None:
+    """In a race the contenders warm each other's caches, so first steps there are not cold."""
+    for name in job.contenders:
+        say(f"Measuring the first step of {name}, cold and then warm")
+        run = replace(_alone(job, name, LOOPBACK, job.microbatches[0]), warmup=1, steps=0)
+        cache = tempfile.mkdtemp(dir=launcher.scratch)
+        # Inductor keeps precompiled headers under the temporary folder, not in its cache folder.
+        folders = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), cache)
+        firsts = [r.warmup_seconds[0] for _ in range(2) for r in launcher.run(run, folders)]
+        for result in results:
+            if result.contender == name and len(firsts) == 2:
+                result.cold_seconds, result.warm_seconds = firsts
+
+
+def _alone(job: Job, name: str, each: Link, count: int) -> Job:
+    return replace(job, contenders=(name,), links=(each,), microbatches=(count,), sweep=0)
+
+
+def _publish(
+    races: list[report.Record],
+    problems: list[str],
+    cluster: Cluster,
+    args: argparse.Namespace,
+    argv: list[str],
+) -> None:
+    for race in races:
+        say("\n" + format_race(race))
+    if cluster.device == "cpu" and cluster.world > 1 and not cluster.fake:
+        say("\nFSDP2 neither overlaps nor reduces at the least cost on gloo: NCCL's ratios differ.")
+    for problem in problems:
+        say(f"PROBLEM: {problem}")
+    if args.json:
+        machine = report.describe_machine(cluster)
+        document = {"arguments": argv, "machine": machine, "races": races, "problems": problems}
+        args.json.parent.mkdir(parents=True, exist_ok=True)
+        args.json.write_text(json.dumps(document, indent=1) + "\n")
+    if args.plot and races:
+        from benchmarks.plot import plot  # matplotlib is needed only here
+
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        plot(races, args.plot)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,130 @@
+"""One race as a rank runs it: build the contenders, warm them up, and let them take turns."""
+
+import gc
+import time
+from contextlib import closing
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+
+from benchmarks.contenders import is_fsdpc, sweep_names
+from benchmarks.jobs import Job, say
+from benchmarks.link import Link, bytes_sent
+from benchmarks.memory import CudaMeter, MallocMeter
+from benchmarks.models import build_batches, build_model
+from benchmarks.peers import build_peer
+from benchmarks.results import Peak, Result
+from benchmarks.trainers import Fsdpc
+
+
+class Runner:
+    """A contender with its own model, data and record."""
+
+    def __init__(self, name: str, job: Job, link: Link, count: int, device: torch.device) -> None:
+        model = build_model(job.workload, device)
+        weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self.result = Result(name, link.name, count, weight_bytes)
+        self.trainer = (
+            Fsdpc(name, model, job, count) if is_fsdpc(name) else build_peer(name, model, job)
+        )
+        self._batches = build_batches(job.workload, count, dist.get_rank(), device)
+        self._job, self._device = job, device
+
+    def warm_up(self) -> None:
+        for _ in range(self._job.warmup):
+            self.step(timed=False)
+        say(f"  {self.result.contender}: first step {self.result.warmup_seconds[0]:.2f} s")
+
+    def step(self, timed: bool = True) -> None:
+        graphs = counters["stats"]["unique_graphs"]
+        sent_before = bytes_sent()  # before the barrier, as another rank may leave it first
+        self._barrier()
+        start = time.perf_counter()
+        loss = self.trainer.step(self._batches)
+        launched = time.perf_counter()
+        self._synchronize()
+        seconds = time.perf_counter() - start
+        self._barrier()
+        sent_after = bytes_sent()
+        graphs = counters["stats"]["unique_graphs"] - graphs
+
+        result = self.result
+        result.losses.append(float(loss))
+        if timed:
+            result.seconds.append(seconds)
+            result.host_seconds.append(launched - start)
+            result.late_graphs += graphs
+            if sent_before is not None and sent_after is not None:
+                result.wire_bytes.append(sent_after - sent_before)
+        else:
+            result.warmup_seconds.append(seconds)
+            result.graphs += graphs
+
+    def _barrier(self) -> None:
+        if not self._job.cluster.fake:
+            dist.barrier(device_ids=[self._device.index] if self._device.type == "cuda" else None)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def race(job: Job, link: Link, count: int, device: torch.device) -> list[Result]:
+    """Alternate the contenders, so that the machine's drift falls on all alike.
+
+    Each starts anew: fsdpc measures the link in its first steps, and the losses are comparable
+    only from equal weights. Compiled code stays in Dynamo's cache from race to race.
+    """
+    runners: dict[str, Runner] = {}
+
+    def enter(name: str) -> None:
+        runners[name] = Runner(name, job, link, count, device)
+        runners[name].warm_up()
+
+    for name in job.contenders:
+        enter(name)
+    if job.sweep:
+        peaks = [runners[name].trainer.forecast().peak_bytes for name in ("fsdpc-min", "fsdpc")]
+        if not job.cluster.fake:
+            dist.broadcast_object_list(peaks)
+        for name in sweep_names(*peaks, job.sweep):
+            enter(name)
+
+    _take_turns(list(runners.values()), job.steps)
+    for runner in runners.values():
+        runner.result.forecast = runner.trainer.forecast()
+    return [runner.result for runner in runners.values()]
+
+
+def race_with_meter(job: Job, link: Link, count: int, device: torch.device) -> list[Result]:
+    """Run a single contender and record its peaks."""
+    (name,) = job.contenders
+    with closing(CudaMeter() if device.type == "cuda" else MallocMeter()) as meter:
+        runner = Runner(name, job, link, count, device)
+        gc.collect()
+        meter.take_peak()  # forget the whole model, which existed before it was sharded
+        runner.warm_up()
+        early = meter.take_peak()
+        _take_turns([runner], job.steps)
+        steady = meter.take_peak()
+    result = runner.result
+    result.forecast = runner.trainer.forecast()
+    forecast = result.forecast.peak_bytes if result.forecast else None
+    result.peak = Peak(max(early, steady), steady, forecast)
+    return [result]
+
+
+def _take_turns(runners: list[Runner], steps: int) -> None:
+    # Otherwise one contender pays for a full collection over every other's objects.
+    gc.collect()
+    gc.freeze()
+    for turn in range(steps):
+        first = turn % len(runners)  # rotate who opens the round
+        for runner in runners[first:] + runners[:first]:
+            runner.step()
+        if (turn + 1) % max(1, steps // 10) == 0:
+            times = (f"{r.result.contender} {r.result.seconds[-1]:.3f}" for r in runners)
+            say(f"  round {turn + 1}/{steps}: {', '.join(times)}")
+    gc.unfreeze()

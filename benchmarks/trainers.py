@@ -1,0 +1,72 @@
+"""The training step that all contenders share, and fsdpc's version of it."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from benchmarks.contenders import fsdpc_options
+from benchmarks.jobs import Job
+from benchmarks.models import Batch
+from benchmarks.results import Forecast
+
+BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, job: Job, weights: Iterable[Tensor] | None = None) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(
+            model.parameters() if weights is None else weights,
+            # Small enough that rounding does not grow into different losses within a race.
+            lr=1e-5 if job.workload.bf16 else 1e-4,
+            foreach=not job.fused,
+            fused=job.fused,
+        )
+
+    def step(self, batches: list[Batch]) -> Tensor:
+        """One whole step. The mean of what the ranks return is the mean loss."""
+        loss = self.forward_backward(batches)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def forward_backward(self, batches: list[Batch]) -> Tensor:
+        losses = []
+        for index, batch in enumerate(batches):
+            with self.microbatch(last=index == len(batches) - 1):
+                loss = self.loss(batch)
+                (loss if len(batches) == 1 else loss / len(batches)).backward()
+            losses.append(loss.detach())
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.model(**batch).loss
+
+    def microbatch(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def forecast(self) -> Forecast | None:
+        return None
+
+
+class Fsdpc(Trainer):
+    def __init__(self, name: str, model: nn.Module, job: Job, microbatches: int) -> None:
+        import fsdpc  # here, so that the peers can race without it
+
+        options = fsdpc_options(name) | ({"mp_policy": BF16} if job.workload.bf16 else {})
+        super().__init__(torch.compile(model, backend="fsdpc", options=options), job)
+        self._accumulate = None
+        if microbatches > 1:
+            self._accumulate = fsdpc.forward_backward(self.model, lambda m, b: m(**b).loss)
+
+    def forward_backward(self, batches: list[Batch]) -> Tensor:
+        return (self._accumulate or super().forward_backward)(batches)
+
+    def forecast(self) -> Forecast:
+        import fsdpc
+
+        report = fsdpc.explain(self.model)
+        return Forecast(int(report.peak_bytes), int(report.wire_bytes), float(report.step_seconds))

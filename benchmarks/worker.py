@@ -1,0 +1,89 @@
+"""One rank of one job. The launcher starts it with the job's folder."""
+
+import gc
+import importlib
+import os
+import pickle
+import sys
+from itertools import product
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.contenders import is_fsdpc
+from benchmarks.jobs import Cluster, Job, say
+from benchmarks.link import shape
+from benchmarks.results import Result, merge_ranks
+from benchmarks.rounds import race, race_with_meter
+
+
+def main(folder: Path) -> None:
+    job: Job = pickle.loads((folder / "job").read_bytes())
+    device = _join(job.cluster, folder)
+    _keep_contenders_apart()
+    # Imported now, so that they count towards no contender's first step or memory.
+    importlib.import_module("torch._inductor.compile_fx")
+    if any(map(is_fsdpc, job.contenders)):
+        importlib.import_module("fsdpc")
+
+    results: list[Result] = []
+    for link, count in product(job.links, job.microbatches):
+        say(f"{job.workload.name}, {link.name}, {count} microbatch(es)")
+        if dist.get_rank() == 0:
+            shape(link)
+        own = (race_with_meter if job.memory else race)(job, link, count, device)
+        results += _gather(own, job.cluster)
+        # Saved after each race, so that a later failure loses only its own.
+        if job.cluster.torchrun or dist.get_rank() == 0:
+            (folder / "results").write_bytes(pickle.dumps(results))
+        gc.collect()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+    dist.destroy_process_group()
+
+
+def _join(cluster: Cluster, folder: Path) -> torch.device:
+    if cluster.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        torch.set_num_threads(1)
+
+    backend = "nccl" if cluster.device == "cuda" else "gloo"
+    if cluster.fake:
+        from torch.testing._internal.distributed.fake_pg import FakeStore  # registers "fake"
+
+        backend, store = "fake", FakeStore()
+    elif cluster.torchrun:
+        # torchrun's store outlives a job, so each job needs keys of its own.
+        store = dist.PrefixStore(folder.name, next(dist.rendezvous("env://"))[0])
+    else:
+        store = dist.FileStore(str(folder / "store"), cluster.world)
+    rank = int(os.environ["RANK"])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=cluster.world)
+    return device
+
+
+def _keep_contenders_apart() -> None:
+    """Dynamo keeps its state per code object, and all contenders run the same model code."""
+    config = torch._dynamo.config
+    # Together they would use up the limit, and the later ones would silently run uncompiled.
+    config.recompile_limit = config.accumulated_recompile_limit = 4096
+    config.fail_on_recompile_limit_hit = True
+    # A size seen under one contender must not make another's kernels dynamic.
+    config.automatic_dynamic_shapes = False
+    # DDP already overlaps between compiled blocks. Splitting them further only costs time.
+    config.optimize_ddp = False
+
+
+def _gather(own: list[Result], cluster: Cluster) -> list[Result]:
+    ranks = [own] * (1 if cluster.fake else cluster.world)
+    if len(ranks) > 1:
+        dist.all_gather_object(ranks, own)
+    return [merge_ranks(list(same)) for same in zip(*ranks, strict=True)]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
