@@ -1,0 +1,1 @@
+"""The backend: capture, kernels, the import to MLIR, and the emitter."""

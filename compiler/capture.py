@@ -1,0 +1,77 @@
+"""Has Dynamo capture the model in graphs that are cut at the layer boundaries.
+
+Each boundary starts a frame of its own, and like layers share that frame's code. The layer and
+its weights are run-time inputs, so Dynamo traces one layer and its guards accept the others.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from fsdpc.compiler.regions import Regions
+from fsdpc.runtime import private
+from fsdpc.runtime.boundary import Body, Boundary
+
+# A lone module with less than this share of the weights, such as a final norm, runs eagerly.
+_NEGLIGIBLE = 0.01
+
+
+def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call_module(module, *args, **kwargs)
+
+
+_call_module = private.call_module
+
+
+class Capture:
+    def __init__(
+        self, inductor: dict[str, Any] | None, fullgraph: bool, dynamic: bool | None
+    ) -> None:
+        self.regions = Regions(inductor)
+        self.fullgraph, self.dynamic = fullgraph, dynamic
+        self.most_alike = 1
+
+    def install(self, boundaries: Sequence[Boundary]) -> None:
+        total = sum(w.whole_bytes for w in {w for each in boundaries for w in each.weights})
+        bodies: dict[object, Body] = {}
+        for boundary in boundaries:
+            cut = boundary.cut
+            # Dynamo gives up on a loop with a break in it, so it need not try the trunk.
+            if cut.role == "trunk":
+                continue
+            small = sum(weight.whole_bytes for weight in boundary.weights) < _NEGLIGIBLE * total
+            if cut.role == "part" and small and len(cut.owners) == 1:
+                continue
+            kind = (type(cut.module), tuple(weight.shape for weight in boundary.weights))
+            if kind not in bodies:
+                bodies[kind] = self._frame(f"{kind[0].__name__}_{len(bodies)}", cut.role != "shell")
+            boundary.compiled = bodies[kind]
+        self.most_alike = max(Counter(type(each.cut.module) for each in boundaries).values())
+
+    def _frame(self, name: str, whole: bool) -> Body:
+        """Dynamo keeps its cache, and its record of which sizes vary, per code object."""
+        code = _enter.__code__.replace(co_name=name, co_qualname=name)
+        function = types.FunctionType(code, globals(), name)
+        return torch.compile(
+            function, backend=self.regions, fullgraph=self.fullgraph and whole, dynamic=self.dynamic
+        )
+
+    def capturing(self) -> AbstractContextManager[None]:
+        # A layer that reads its own index, as one with a KV cache does, is traced once per layer.
+        limit = private.dynamo_setting("recompile_limit")
+        limit = max(limit, 8 * (self.most_alike + 1))
+        return private.dynamo_settings(
+            recompile_limit=limit,
+            accumulated_recompile_limit=max(
+                limit, private.dynamo_setting("accumulated_recompile_limit")
+            ),
+            # Layers share code, so a hook on one of them has to fail a guard.
+            skip_nnmodule_hook_guards=False,
+        )

@@ -1,0 +1,85 @@
+"""The plan in force, as a table and as numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fsdpc.compiler.planning import Decision, Plan
+from fsdpc.passes.costs import evaluate, show_bytes
+from fsdpc.runtime.engine import sharded_engine
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Forecasts for one step of the latest kind, with its number of microbatches."""
+
+    peak_bytes: int  # live tensors on one rank
+    wire_bytes: int  # sent by all ranks together
+    step_seconds: float  # forward, backward, and the optimizer once it has been timed
+    _table: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._table
+
+    __repr__ = __str__
+
+
+def explain(model: nn.Module) -> Explanation:
+    """The plan for `model`'s latest training step. It prints as a table, and never communicates."""
+    engine = sharded_engine(model, "fsdpc.explain")
+    book = engine.latest
+    if book is None or book.trace is None:
+        raise RuntimeError(
+            f"This {type(engine.model).__name__} has no plan yet, because fsdpc plans from the "
+            "first step. Run one forward and backward, then call fsdpc.explain(model)."
+        )
+    plan: Any = book.plan(book.situation)
+    assert isinstance(plan, Plan)
+    chosen, count = plan.select(book.count), book.count
+    forecast = chosen.forecast
+    seconds, compute, wire = (
+        evaluate(formula, M=count)
+        for formula in (forecast.seconds, forecast.compute_seconds, forecast.wire)
+    )
+    streams = engine.coordinator.streams
+    optimizer = sum(streams.seconds(*span) for span in engine.optimizer_spans.values())
+    parts = sorted(forecast.parts.items(), key=lambda part: -part[1])
+    lines = [
+        *_rows(chosen.decisions),
+        "",
+        f"Forecast for {count} microbatch{'es' * (count != 1)} on {len(engine.coordinator.ranks)} rank(s):",
+        f"  peak memory            {show_bytes(forecast.peak)} of a budget of {show_bytes(forecast.budget)}",
+        *(f"    {name:<21}{show_bytes(size)}" for name, size in parts if size),
+        f"  bytes on the wire      {show_bytes(wire)}",
+        f"  exposed communication  {_show_seconds(max(seconds - compute, 0))}",
+        f"  step time              {_show_seconds(seconds + optimizer)}"
+        + (f", with {_show_seconds(optimizer)} in the optimizer" if optimizer else ""),
+    ]
+    if book.situation.looped:
+        lines.append(f"  for M microbatches     {_show_line(forecast.seconds)}")
+        lines += [
+            f"  another plan serves M >= {least}" for least, each in plan.serves if least > count
+        ]
+    return Explanation(forecast.peak, int(wire), seconds + optimizer, "\n".join(lines))
+
+
+def _rows(decisions: list[Decision]) -> list[str]:
+    rows = [("layer", "size", "decision", "reason")]
+    rows += [(d.layer, show_bytes(d.bytes), d.decision, d.reason) for d in decisions]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    return [
+        f"{layer:<{widths[0]}}  {size:>{widths[1]}}  {decision:<{widths[2]}}  {reason}"
+        for layer, size, decision, reason in rows
+    ]
+
+
+def _show_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if abs(seconds) >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
+def _show_line(formula: str) -> str:
+    fixed = evaluate(formula, M=0)
+    return f"{_show_seconds(fixed)} + M x {_show_seconds(evaluate(formula, M=1) - fixed)}"

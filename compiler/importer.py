@@ -1,0 +1,67 @@
+"""Turns a trace into the step's MLIR module: its weights and sites, with no collectives yet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fsdpc.passes.costs import Costs
+from fsdpc.passes.mlir import SHARD, Step
+from fsdpc.runtime.trace import BACKWARD, LOSS, Trace
+from fsdpc.runtime.weight import Weight
+
+
+def import_step(trace: Trace, weights: Mapping[int, Weight], costs: Costs) -> Step:
+    step = Step.parse()
+    costs.store(step)
+    shards = {}
+    for number in sorted({each for site in trace.sites for each in site.reads | site.writes}):
+        step.before.append(step.create("fsdp.weight", [], SHARD, **_declare(weights[number])))
+        shards[number] = step.before[-1].result
+    trained = any(site.kind == BACKWARD for site in trace.sites)
+    # A script that still holds its outputs after backward holds them through the next forward.
+    left_over = trace.sites[-1].live if trained else 0
+    live = 0
+    for site in trace.sites:
+        earlier = 0 if site.kind == BACKWARD else left_over
+        live = site.live if site.peak else live  # no rank has measured this site yet
+        peak = max(site.peak, live) + earlier
+        gradients = min(sum(weights[each].whole_bytes for each in site.writes), peak)
+        attrs: dict[str, Any] = {
+            "seconds": f"{site.seconds / costs.elements:.4g}*N",
+            "peak": _linear(peak - gradients, gradients, costs.elements),
+            "live": _linear(live + earlier, 0, costs.elements),
+        }
+        if site.kind != LOSS:
+            attrs["layer"] = site.label
+        if site.regions:
+            attrs["regions"] = site.regions
+        reads, writes = (
+            [shards[each] for each in sorted(ids)] for ids in (site.reads, site.writes)
+        )
+        step.body.append(step.site(f"fsdp.{site.kind}", reads, writes, **attrs))
+    step.commit()
+    return step
+
+
+def _declare(weight: Weight) -> dict[str, Any]:
+    attrs: dict[str, Any] = {
+        "fqn": weight.label,
+        "layer": weight.layer,
+        "bytes": weight.whole_bytes,
+        "shard_bytes": weight.shard_bytes,
+        "dtype": str(weight.compute_dtype).removeprefix("torch."),
+        "reduce_dtype": str(weight.reduce_dtype).removeprefix("torch."),
+    }
+    if not weight.trainable:
+        attrs["frozen"] = True
+    elif weight.reduce_dtype != weight.compute_dtype:
+        attrs["reduce_bytes"] = weight.width * weight.link.size * weight.reduce_dtype.itemsize
+    return attrs
+
+
+def _linear(varying: int, constant: int, elements: int) -> str:
+    """Exact at the profiled size."""
+    quotient, remainder = divmod(varying, elements)
+    term = f"{varying}*N/{elements}" if remainder else f"{quotient}*N"
+    return f"{term} + {constant}" if constant else term

@@ -1,0 +1,136 @@
+"""Checks what the user passed to `torch.compile`, before anything is touched."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from fsdpc.runtime import private
+from fsdpc.runtime.layers import LayerName, parse_layer_names
+
+_KERNELS = ("inductor", "eager")
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: tuple[LayerName, ...] | None = None
+    memory_budget: int | str = "auto"
+    mesh: DeviceMesh | None = None
+    mp_policy: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
+    kernels: str = "inductor"
+    dump: Path | None = None
+
+    @staticmethod
+    def parse(given: Mapping[str, Any] | None) -> Options:
+        given = {} if given is None else given
+        if not isinstance(given, Mapping):
+            raise TypeError(f"options must be a dict, not {given!r}.")
+        valid = [each.name for each in fields(Options)]
+        for name in given:
+            if name not in valid:
+                close = difflib.get_close_matches(str(name), valid, n=1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise ValueError(
+                    f"fsdpc has no option {name!r}.{hint} The options are {', '.join(valid)}."
+                )
+        values = {name: value for name, value in given.items() if value is not None}
+        if "dump" not in values and os.environ.get("FSDPC_DUMP"):
+            values["dump"] = os.environ["FSDPC_DUMP"]
+        return Options(**{name: _PARSERS[name](value) for name, value in values.items()})
+
+
+def parse_budget(value: Any) -> int | str:
+    size: Any = None
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text in ("auto", "min"):
+            return text
+        match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)", text)
+        if match and match[2] in _UNITS:
+            size = Fraction(match[1]) * _UNITS[match[2]]
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        size = value
+    if size is None or size < 1:
+        raise ValueError(
+            f"options['memory_budget'] is {value!r}. Give 'auto', 'min', a positive number of "
+            "bytes, or a size such as '40GiB' or '40 GB' (B, KB, MB, GB, TB, KiB, MiB, GiB, TiB)."
+        )
+    return min(int(size), 1 << 62)
+
+
+def _parse_kernels(value: Any) -> str:
+    if value not in _KERNELS:
+        raise ValueError(f"options['kernels'] is {value!r}. Give 'inductor' or 'eager'.")
+    return value
+
+
+def _parse_mesh(value: Any) -> DeviceMesh:
+    if not isinstance(value, DeviceMesh) or value.ndim != 1:
+        raise ValueError(
+            f"options['mesh'] is {value!r}. Give a DeviceMesh of one dimension, such as "
+            "init_device_mesh('cuda', (world_size,))."
+        )
+    if value.get_coordinate() is None or value.mesh.tolist() != sorted(value.mesh.tolist()):
+        raise ValueError(f"options['mesh'] is {value!r}. It must list this rank, and be ascending.")
+    return value
+
+
+def _parse_policy(value: Any) -> MixedPrecisionPolicy:
+    if isinstance(value, MixedPrecisionPolicy):
+        dtypes = (value.param_dtype, value.reduce_dtype, value.output_dtype)
+        if all(d is None or isinstance(d, torch.dtype) and d.is_floating_point for d in dtypes):
+            return value
+    raise ValueError(
+        f"options['mp_policy'] is {value!r}. Give a torch.distributed.fsdp.MixedPrecisionPolicy "
+        "whose dtypes are floating point, such as MixedPrecisionPolicy(torch.bfloat16)."
+    )
+
+
+def _parse_dump(value: Any) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
+        raise ValueError(f"options['dump'] is {value!r}. Give the path of a folder.")
+    folder = Path(value).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"The dump folder {str(value)!r} cannot be made ({error.strerror}). "
+            "Give a folder that you can write to in options['dump'] or FSDPC_DUMP."
+        ) from None
+    return folder
+
+
+_PARSERS: dict[str, Any] = {
+    "layers": lambda value: parse_layer_names(value, "options['layers']"),
+    "memory_budget": parse_budget,
+    "mesh": _parse_mesh,
+    "mp_policy": _parse_policy,
+    "kernels": _parse_kernels,
+    "dump": _parse_dump,
+}
+
+
+def inductor_settings(mode: str | None) -> dict[str, Any]:
+    """What `torch.compile(mode=...)` means. CUDA graphs would pin every gathered weight."""
+    modes = private.inductor_modes()
+    valid = [name for name, settings in modes.items() if not settings.get("triton.cudagraphs")]
+    if (mode or "default") not in valid:
+        raise ValueError(f"fsdpc cannot use mode={mode!r}. The modes are {', '.join(valid)}.")
+    return modes[mode or "default"]

@@ -1,0 +1,156 @@
+"""From an agreed trace to programs: import, passes and emitter."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import sympy
+
+from fsdpc.compiler import emitter
+from fsdpc.compiler.capture import Capture
+from fsdpc.compiler.dump import Dump
+from fsdpc.compiler.importer import import_step
+from fsdpc.compiler.options import Options
+from fsdpc.passes import pipeline
+from fsdpc.passes.bucket import Bucket
+from fsdpc.passes.costs import MICROBATCHES, Costs, name_of, symbolic, weights_of
+from fsdpc.passes.forecast import Forecast, MemoryBudgetError
+from fsdpc.passes.mlir import Step
+from fsdpc.runtime.book import Situation
+from fsdpc.runtime.engine import Engine
+from fsdpc.runtime.memory import Resident
+from fsdpc.runtime.program import Program
+from fsdpc.runtime.trace import Trace
+from fsdpc.runtime.weight import Weight
+
+# A loop is planned for few microbatches and for many. Their costs say which serves which count.
+_PLANNED_COUNTS = (2, 64)
+
+
+@dataclass(frozen=True)
+class Decision:
+    layer: str
+    bytes: int
+    decision: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    forecast: Forecast
+    decisions: list[Decision]
+
+
+class Plan:
+    """The programs for one trace and situation. `serves` has the least count for each."""
+
+    def __init__(self, options: Sequence[Compiled], limit: int) -> None:
+        self.limit = limit
+        self.serves = _thresholds(options)
+
+    def select(self, count: int) -> Compiled:
+        return [each for least, each in self.serves if least <= max(count, 1)][-1]
+
+    def program(self, count: int) -> Program:
+        return self.select(count).program
+
+    def fits(self, growth: float = 1.0, copies: int = 1) -> bool:
+        forecasts = [each.forecast for _, each in self.serves]
+        return all(
+            copies * (each.peak + (growth - 1) * each.activations) <= self.limit
+            for each in forecasts
+        )
+
+
+def _thresholds(options: Sequence[Compiled]) -> list[tuple[int, Compiled]]:
+    few, many = options[0], options[-1]
+    gain = symbolic(few.forecast.seconds) - symbolic(many.forecast.seconds)
+    slope, at_zero = sympy.diff(gain, MICROBATCHES), gain.subs(MICROBATCHES, 0)
+    if few.program.id == many.program.id or slope <= 0:
+        return [(1, few)]
+    least = math.ceil(-at_zero / slope)
+    return [(1, many)] if least <= _PLANNED_COUNTS[0] else [(1, few), (least, many)]
+
+
+class StepCompiler:
+    def __init__(self, engine: Engine, options: Options, capture: Capture) -> None:
+        self.engine, self.options, self.capture = engine, options, capture
+
+    def capturing(self) -> AbstractContextManager[None]:
+        return self.capture.capturing()
+
+    def empty_loop(self) -> Program:
+        return _empty_loop()
+
+    def plan(self, trace: Trace, resident: Resident, situation: Situation) -> Plan:
+        costs = self._costs(trace, resident, situation)
+        counts = _PLANNED_COUNTS if situation.looped else (1,)
+        options = [self._compile(trace, replace(costs, microbatches=count)) for count in counts]
+        return Plan(options, costs.budget)
+
+    def _costs(self, trace: Trace, resident: Resident, situation: Situation) -> Costs:
+        engine, budget = self.engine, self.options.memory_budget
+        link = engine.coordinator.link
+        trainable = [weight for weight in engine.weights if weight.trainable]
+        casts = any(weight.reduce_dtype != weight.compute_dtype for weight in trainable)
+        return Costs(
+            ranks=link.size,
+            elements=trace.size.elements,
+            budget=budget if isinstance(budget, int) else resident.usable,
+            goal="bytes" if isinstance(budget, int) else budget,
+            sync=situation.sync,
+            holding=situation.holding,
+            other_calls=situation.other_calls,
+            **engine.link_costs._asdict(),
+            gather_scratch=link.transport.gather_scratch,
+            reduce_scratch=link.transport.reduce_scratch + casts * link.transport.cast_scratch,
+            shards=resident.shards,
+            gradients=situation.has_grads * sum(weight.shard_bytes for weight in trainable),
+            optimizer=resident.optimizer,
+            optimizer_step=resident.optimizer_step,
+            other=resident.other,
+        )
+
+    def _compile(self, trace: Trace, costs: Costs) -> Compiled:
+        try:
+            return self._lower(trace, costs, pipeline.PIPELINE)
+        except MemoryBudgetError:
+            pass
+        # Buckets follow the measured link. The least budget that we name must not.
+        plain = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in pipeline.PIPELINE]
+        return self._lower(trace, costs, plain)
+
+    def _lower(self, trace: Trace, costs: Costs, passes: Sequence[pipeline.Pass]) -> Compiled:
+        weights: Mapping[int, Weight] = self.engine.coordinator.weights
+        step = import_step(trace, weights, costs)
+        dump = Dump(self.options.dump) if self.options.dump else None
+        if dump:
+            dump.module("import", step)
+        pipeline.run_passes(step, passes, dump.module if dump else None)
+        used = {each for site in trace.sites for each in site.reads | site.writes}
+        named = {weights[each].label: weights[each] for each in used}
+        program = emitter.load(emitter.emit(step), named, dump.path("step.py") if dump else None)
+        return Compiled(program, Forecast.of(step), _decisions(step))
+
+
+def _decisions(step: Step) -> list[Decision]:
+    return [
+        Decision(
+            name_of(op.result),
+            sum(weight.attrs["bytes"] for weight in weights_of(op.result)),
+            op.attrs["decision"],
+            op.attrs["reason"],
+        )
+        for op in step.before
+        if "decision" in op.attrs
+    ]
+
+
+@functools.cache
+def _empty_loop() -> Program:
+    return emitter.load(emitter.emit(Step.parse()), {})

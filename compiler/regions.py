@@ -1,0 +1,198 @@
+"""Compiles each distinct graph once, however many layers Dynamo captures it from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fsdpc.compiler.footprint import Footprint
+from fsdpc.runtime import private
+from fsdpc.runtime.recorder import Profiler, active_profiler
+
+
+class Region:
+    """One graph's kernels, forward and backward."""
+
+    def __init__(
+        self, name: str, graph: GraphModule, inputs: Sequence[Any], inductor: dict[str, Any] | None
+    ) -> None:
+        self.name, self.fused = name, inductor is not None
+        self.footprints: dict[bool, Footprint] = {}
+        values = private.example_values(graph)
+        self.symbols = {
+            size.node.expr: (position, dim)
+            for position, value in enumerate(values)
+            for dim, size in _sizes(value)
+            if isinstance(size, SymInt)
+        }
+        self.kernels = private.compile_kernels(
+            graph, inputs, inductor=inductor, before_split=_recompute_casts, on_graph=self._analyse
+        )
+        # Kernels may assume things of symbolic sizes. Every other user must guard on them too.
+        sizes, shapes = _symbolic_sizes(values), private.shape_environment()
+        self.assumptions = sizes and shapes.produce_guards_expression(
+            sizes, guards=shapes.get_pruned_guards(sizes)
+        )
+
+    def _analyse(self, half: GraphModule, is_backward: bool) -> None:
+        self.footprints[is_backward] = Footprint(
+            half, is_backward, self.fused, self.footprints.get(False)
+        )
+
+    def accepts(self, graph: GraphModule) -> bool:
+        """Evaluating the assumptions on this graph's sizes also adds them to its guards."""
+        sizes = _symbolic_sizes(private.example_values(graph))
+        return not self.assumptions or bool(
+            private.shape_environment().evaluate_guards_expression(self.assumptions, sizes)
+        )
+
+    def run(self, *args: Any) -> Any:
+        profiler = active_profiler()
+        return self.kernels(*args) if profiler is None else self._run_profiled(profiler, args)
+
+    def _run_profiled(self, profiler: Profiler, args: Sequence[Any]) -> Any:
+        sizes = {
+            symbol: args[position] if dim is None else args[position].shape[dim]
+            for symbol, (position, dim) in self.symbols.items()
+        }
+        if self.name not in profiler.site.regions:
+            profiler.site.regions.append(self.name)
+        for arg in args:
+            if isinstance(arg, Tensor):
+                profiler.watch(arg)
+        profiler.reach(profiler.live + self._peak(False, sizes))
+        profiler.in_region = True
+        try:
+            outputs = self.kernels(*args)
+        finally:
+            profiler.in_region = False
+        tensors = [output for output in outputs if isinstance(output, Tensor)]
+        for tensor in tensors:
+            profiler.watch(tensor)
+        inherited = {arg.grad_fn for arg in args if isinstance(arg, Tensor)}
+        for node in {t.grad_fn for t in tensors if t.grad_fn and t.grad_fn not in inherited}:
+            self._watch_backward(node, profiler, sizes)
+        return outputs
+
+    def _watch_backward(self, node: Any, profiler: Profiler, sizes: dict[Any, int]) -> None:
+        before = [0]
+
+        @private.untraced
+        def start(_: Any) -> None:
+            before[0] = profiler.live
+            profiler.compiled |= True not in self.footprints  # backward compiles at its first run
+
+        @private.untraced
+        def end(*_: Any) -> None:
+            profiler.reach(before[0] + self._peak(True, sizes))
+
+        node.register_prehook(start)
+        node.register_hook(end)
+
+    def _peak(self, is_backward: bool, sizes: dict[Any, int]) -> int:
+        footprint = self.footprints.get(is_backward)
+        return footprint.peak(sizes) if footprint else 0
+
+
+class Regions:
+    """The backend that Dynamo calls, with one model's regions."""
+
+    __name__ = "fsdpc"
+
+    def __init__(self, inductor: dict[str, Any] | None) -> None:
+        self.inductor = inductor
+        self.known: dict[str, list[Region]] = {}
+        self.graphs = 0  # captured
+        self.compiled = 0
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
+        alike = self.known.setdefault(private.global_state() + _fingerprint(graph, {}), [])
+        region = next((each for each in alike if each.accepts(graph)), None)
+        if region is None:
+            region = Region(f"region_{self.compiled}", graph, inputs, self.inductor)
+            self.compiled += 1
+            alike.append(region)
+        return region.run
+
+
+def _sizes(value: Any) -> list[tuple[int | None, Any]]:
+    if isinstance(value, Tensor) and not value.is_nested:
+        return list(enumerate(value.shape))
+    return [(None, value)]
+
+
+def _symbolic_sizes(values: Sequence[Any]) -> list[SymInt]:
+    sizes = [size for value in values for _, size in _sizes(value)]
+    return [size for size in sizes if isinstance(size, SymInt) and size.node.has_hint()]
+
+
+def _fingerprint(graph: GraphModule, symbols: dict[Any, Any]) -> str:
+    """Equal for graphs that differ only in names. What it cannot compare makes it unique."""
+    numbers = {node: index for index, node in enumerate(graph.graph.nodes)}
+    memory: dict[int | None, int] = {}
+    lines = []
+
+    def describe(value: Any) -> str:
+        if isinstance(value, (SymInt, torch.SymFloat, torch.SymBool)):
+            expression = value.node.expr
+            for symbol in sorted(expression.free_symbols, key=str):
+                symbols.setdefault(symbol, type(symbol)(f"x{len(symbols)}"))
+            return str(expression.xreplace(symbols))
+        if isinstance(value, Tensor) and private.is_plain_fake(value):
+            geometry = [*value.shape, *value.stride(), value.storage_offset()]
+            alias = memory.setdefault(private.fake_storage_id(value), len(memory))
+            flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_inference())
+            return f"{list(map(describe, geometry))} {value.dtype} {value.device} {flags} {alias}"
+        return repr(value) if isinstance(value, (int, float, type(None))) else unique(value)
+
+    def unique(value: Any) -> str:
+        _keep_alive.append(value)
+        return f"object {id(value)}"
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, Node):
+            return f"%{numbers[value]}"
+        simple = (int, float, complex, str, type(None), type(...), torch.dtype, torch.device)
+        known = isinstance(value, (*simple, torch.layout, torch.memory_format))
+        return (type(value).__name__, value) if known else unique(value)
+
+    for node in graph.graph.nodes:
+        if node.op == "placeholder":
+            lines.append(describe(node.meta.get("example_value")))
+        elif node.op in ("get_attr", "call_module"):
+            held = private.graph_attribute(graph, node.target)
+            inner = _fingerprint(held, symbols) if isinstance(held, GraphModule) else unique(held)
+            # A selective checkpoint keeps its policy beside its subgraph.
+            extras = [unique(v) for v in getattr(held, "meta", {}).values() if callable(v)]
+            lines.append(f"{node.op} {inner} {extras} {map_arg(node.args, constant)}")
+        else:
+            target = node.target if isinstance(node.target, str) else unique(node.target)
+            arguments = torch.fx.node.map_aggregate((node.args, node.kwargs), constant)
+            lines.append(f"{node.op} {target} {arguments}")
+    return "\n".join(lines)
+
+
+# An id in a fingerprint must never come to mean another object.
+_keep_alive: list[Any] = []
+
+
+def _recompute_casts(joint: torch.fx.Graph) -> None:
+    """Backward must cast a weight again. A saved copy would outlive the reshard."""
+    inputs = joint.find_nodes(op="placeholder")
+    pending = [(inputs[index], False) for index in private.static_inputs() if index < len(inputs)]
+    casts = (torch.ops.prims.convert_element_type.default, private.to_copy)
+    while pending:
+        node, was_cast = pending.pop()
+        for user in node.users:
+            if user.target in casts or getattr(user.target, "is_view", False):
+                if was_cast or user.target in casts:
+                    user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                    user.meta.setdefault("ac_graph_id", 0)
+                pending.append((user, was_cast or user.target in casts))

@@ -1,0 +1,7 @@
+"""Fully sharded data parallelism in one line: `torch.compile(model, backend="fsdpc")`."""
+
+import fsdpc.compiler.backend  # noqa: F401  (registers the backend)
+from fsdpc.accumulation import forward_backward
+from fsdpc.compiler.explain import explain
+
+__all__ = ["explain", "forward_backward"]

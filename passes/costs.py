@@ -1,0 +1,152 @@
+"""The cost model: what the module says about the device, the link and each site.
+
+All of it is data in the IR, so a plan can be made for a machine that is not there.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import sympy
+
+from fsdpc.passes.mlir import InvalidIR, Op, Step, Value
+
+ELEMENTS = sympy.Symbol("N", positive=True, integer=True)  # in one microbatch's inputs
+MICROBATCHES = sympy.Symbol("M", positive=True, integer=True)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The module's `fsdp.costs`. Memory is in bytes on one rank."""
+
+    ranks: int = 2
+    elements: int = 1  # the N to plan for
+    microbatches: int = 1  # the M to plan for
+    budget: int = 1 << 62
+    goal: str = "bytes"  # or "auto", which never refuses, or "min"
+    sync: bool = True  # False under no_sync: reduce nothing
+    holding: bool = False  # whole gradients are left from an earlier no_sync call
+    other_calls: int = 0  # forwards whose activations are alive throughout
+
+    gather_latency: float = 1e-5
+    gather_seconds_per_byte: float = 1e-9
+    reduce_latency: float = 1e-5
+    reduce_seconds_per_byte: float = 1e-9
+    gather_scratch: float = 0.0  # a running collective's buffers, as a multiple of its bucket
+    reduce_scratch: float = 0.0
+
+    shards: int = 0
+    gradients: int = 0  # `.grad` that exists before the step; 0 if it is None
+    optimizer: int = 0
+    optimizer_step: int = 0
+    other: int = 0
+
+    @staticmethod
+    def of(step: Step) -> Costs:
+        given = step.get("fsdp.costs")
+        defaults = {each.name: each.default for each in fields(Costs)}
+        for name, value in given.items():
+            if name not in defaults or isinstance(value, str) != isinstance(defaults[name], str):
+                raise InvalidIR(f"fsdp.costs cannot have {name} = {value!r}. It has {defaults}.")
+        return Costs(**given)
+
+    def store(self, step: Step) -> None:
+        step.put("fsdp.costs", asdict(self))
+
+    def gather_seconds(self, size: int) -> float:
+        return self.gather_latency + size * self.gather_seconds_per_byte
+
+    def reduce_seconds(self, size: int) -> float:
+        return self.reduce_latency + size * self.reduce_seconds_per_byte
+
+    def at_site(self, site: Op, name: str) -> float:
+        """A site's `seconds`, `peak` or `live`: a number, or an expression of N."""
+        return evaluate(site.attrs.get(name, 0), N=self.elements)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of a weight or bucket."""
+
+    whole: int
+    gradient: int  # as autograd gives it, in the gathered dtype
+    accumulated: int  # whole, in the reduce dtype
+    shard_gradient: int
+
+    @staticmethod
+    def of(shard: Value, ranks: int) -> Sizes:
+        weights = [op.attrs for op in weights_of(shard)]
+        trainable = [attrs for attrs in weights if not attrs.get("frozen")]
+        return Sizes(
+            sum(attrs["bytes"] for attrs in weights),
+            sum(attrs["bytes"] for attrs in trainable),
+            sum(attrs.get("reduce_bytes", attrs["bytes"]) for attrs in trainable),
+            sum(attrs.get("shard_bytes", attrs["bytes"] // ranks) for attrs in trainable),
+        )
+
+
+def weights_of(shard: Value) -> Sequence[Op]:
+    op = shard.op
+    if op is None or op.name not in ("fsdp.weight", "fsdp.bucket"):
+        raise InvalidIR("A shard must come straight from fsdp.weight or fsdp.bucket.")
+    return [op] if op.name == "fsdp.weight" else [v.op for v in op.operands if v.op is not None]
+
+
+def name_of(shard: Value) -> str:
+    assert shard.op is not None
+    return shard.op.attrs.get("label") or weights_of(shard)[0].attrs["fqn"]
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.USub: operator.neg,
+}
+
+
+def symbolic(formula: str | float) -> sympy.Expr:
+    return sympy.sympify(evaluate(formula, N=ELEMENTS, M=MICROBATCHES))
+
+
+def evaluate(formula: str | float, **symbols: Any) -> Any:
+    """Arithmetic on numbers or sympy symbols. `sympify` is slow, and would run any text as code."""
+
+    def walk(node: ast.expr) -> Any:
+        if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
+            return node.value
+        if isinstance(node, ast.Name):
+            return symbols[node.id]
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](walk(node.left), walk(node.right))
+        if isinstance(node, ast.UnaryOp):
+            return _OPERATORS[type(node.op)](walk(node.operand))
+        raise KeyError(node)
+
+    if isinstance(formula, (int, float)):
+        return formula
+    try:
+        return walk(_parse(formula))
+    except (KeyError, SyntaxError, TypeError, ZeroDivisionError):
+        raise InvalidIR(
+            f"{formula!r} is not arithmetic (+ - * /) on {', '.join(symbols)}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(formula: str) -> ast.expr:
+    return ast.parse(formula, mode="eval").body
+
+
+def show_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.2f} TiB"

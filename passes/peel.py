@@ -1,0 +1,42 @@
+"""Gives the first and the last microbatch code of their own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fsdpc.passes.costs import Costs
+from fsdpc.passes.mlir import INDEX, InvalidIR, Op, Step, Value
+
+
+@dataclass(frozen=True)
+class Peel:
+    """Needs a loop that carries nothing. Afterwards the step needs M >= 2.
+
+    A gather that leaves the loop then still overlaps the first microbatch's forward, and a
+    reduction the last one's backward. A module planned for one microbatch is left alone.
+
+        for i in 0..M { body(i) }    =>    body(0); for i in 1..M-1 { body(i) }; body(M-1)
+    """
+
+    def __call__(self, step: Step) -> None:
+        if Costs.of(step).microbatches < 2 or len(step.segments()) > 1:
+            return
+        if step.carried:
+            raise InvalidIR("peel must run before any pass that carries values round the loop")
+        zero, count, one = step.loop.operands
+        last = step.create("arith.subi", [count, one], INDEX)
+        step.before += [last, *_copy(step, zero)]
+        step.after[:0] = _copy(step, last.result)
+        step.loop.set_operand(0, one)
+        step.loop.set_operand(1, last.result)
+        step.commit()
+
+
+def _copy(step: Step, index: Value) -> list[Op]:
+    values, ops = {step.index: index}, []
+    for op in step.body:
+        operands = [values.get(value, value) for value in op.operands]
+        types = [result.type for result in op.results]
+        ops.append(step.create(op.name, operands, *types, like=op, **op.attrs))
+        values.update(zip(op.results, ops[-1].results, strict=True))
+    return ops

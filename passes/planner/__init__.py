@@ -1,0 +1,1 @@
+"""Searches for the fastest schedule under a budget, on plain data."""

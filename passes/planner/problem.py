@@ -1,0 +1,270 @@
+"""A step as the planner sees it, and the time and memory of a schedule for it.
+
+Site i computes in slot 2i + 1. Slot 2g is the gap before site g, at the moment when its urgent
+gathers and its reductions have started and no reduction has been awaited yet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+READ, WRITE = "read", "write"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    whole: int
+    gradient: int  # after one backward
+    accumulated: int  # after more, and on the wire
+    shard_gradient: int  # what it adds to `.grad`; 0 if that exists already
+    gather_seconds: float
+    reduce_seconds: float
+
+
+@dataclass(frozen=True)
+class Site:
+    seconds: float
+    peak: int
+    live: int
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    is_loss: bool = False
+
+
+class Join(NamedTuple):
+    """A choice to bridge the time between two uses of a bucket, in every microbatch: to keep its
+    weights rather than gather again, or to hold its gradient rather than reduce twice.
+    """
+
+    kind: str
+    bucket: int
+    pairs: tuple[tuple[int, int], ...]  # sites
+
+
+class Gather(NamedTuple):
+    bucket: int
+    first: int  # the sites that it serves
+    last: int
+    slot: int  # where it starts
+
+
+class Reduce(NamedTuple):
+    bucket: int
+    first: int  # the sites whose gradients it sends
+    last: int
+    wait: int  # the gap where it is awaited
+
+
+@dataclass
+class Problem:
+    buckets: list[Bucket]
+    microbatch: list[Site]
+    ranks: int = 2
+    count: int = 1  # microbatches
+    resident: int = 0
+    floor: int = 0  # the optimizer step's peak
+    sync: bool = True
+    holding: bool = False
+    copies: int = 1  # 3 when peeled: first, body and last
+    sites: list[Site] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sites = self.microbatch * self.copies
+        self.period = len(self.microbatch)
+
+    @cached_property
+    def base(self) -> list[int]:
+        slots = [self.resident]
+        for site in self.sites:
+            slots += [max(self.resident + site.peak, slots[-1]), self.resident + site.live]
+        return slots
+
+    @cached_property
+    def clock(self) -> list[float]:
+        """When each site would start if nothing had to be waited for."""
+        return [0.0, *accumulate(site.seconds for site in self.sites)]
+
+    @cached_property
+    def losses_after(self) -> list[int]:
+        """For each site, the next loss, or else the end."""
+        result, following = [], len(self.sites)
+        for index in reversed(range(len(self.sites))):
+            result.append(following)
+            following = index if self.sites[index].is_loss else following
+        return result[::-1]
+
+    @cached_property
+    def uses(self) -> dict[tuple[str, int], list[int]]:
+        result: dict[tuple[str, int], list[int]] = {}
+        for index, site in enumerate(self.sites):
+            for kind, buckets in ((READ, site.reads), (WRITE, site.writes)):
+                for bucket in buckets:
+                    result.setdefault((kind, bucket), []).append(index)
+        return result
+
+    @cached_property
+    def joins(self) -> list[Join]:
+        """Those that are a choice. Neighbouring sites always share, and no_sync always holds."""
+        pairs: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
+        for (kind, bucket), sites in self.uses.items():
+            for earlier, later in zip(sites, sites[1:], strict=False):
+                if later > earlier + 1 and (self.sync or kind == READ):
+                    pairs.setdefault((kind, bucket, later % self.period), []).append(
+                        (earlier, later)
+                    )
+        return [Join(kind, bucket, tuple(each)) for (kind, bucket, _), each in pairs.items()]
+
+    def blocking(self, joins: Collection[Join]) -> Schedule:
+        """The leanest schedule with these joins: nothing overlaps."""
+        joined = {(join.kind, join.bucket, later) for join in joins for _, later in join.pairs}
+        gathers, reduces = [], []
+        for (kind, bucket), sites in self.uses.items():
+            first = sites[0]
+            for site, following in zip(sites, [*sites[1:], None], strict=True):
+                if following is not None and (
+                    following == site + 1
+                    or (kind, bucket, following) in joined
+                    or (kind == WRITE and not self.sync)
+                ):
+                    continue
+                if kind == READ:
+                    gathers.append(Gather(bucket, first, site, 2 * first + 1))
+                else:
+                    reduces.append(Reduce(bucket, first, site, site + 1))
+                first = following or 0
+        gathers.sort(key=lambda each: (each.first, self.sites[each.first].reads.index(each.bucket)))
+        reduces.sort(key=lambda each: (each.last, self.sites[each.last].writes.index(each.bucket)))
+        return Schedule(self, frozenset(joins), gathers, reduces)
+
+
+@dataclass
+class Schedule:
+    """Gathers are in the order of their first sites, and reductions of their last."""
+
+    problem: Problem
+    joins: frozenset[Join]
+    gathers: list[Gather]
+    reduces: list[Reduce]
+
+    @cached_property
+    def gradient_costs(self) -> list[tuple[int, int, int]]:
+        """Each reduction's bytes while held, while in flight, and for good after its wait."""
+        problem, seen, result = self.problem, set(), []
+        for reduce in self.reduces:
+            bucket, first = problem.buckets[reduce.bucket], reduce.bucket not in seen
+            seen.add(reduce.bucket)
+            once = reduce.first == reduce.last and not (problem.holding and first)
+            held = bucket.gradient if once else bucket.accumulated
+            flying = held + bucket.accumulated // problem.ranks
+            result.append((held, flying, bucket.shard_gradient if first else 0))
+        return result
+
+    def changes(self) -> dict[str, list[int]]:
+        """How each kind of memory changes from the slot before."""
+        problem = self.problem
+        end = len(problem.base)
+        weights, held, shards = ([0] * (end + 1) for _ in range(3))
+        for gather in self.gathers:
+            size = problem.buckets[gather.bucket].whole
+            weights[gather.slot] += size
+            weights[2 * gather.last + 2] -= size
+        seen = set()
+        for reduce, (size, flying, kept) in zip(self.reduces, self.gradient_costs, strict=True):
+            inherited = problem.holding and reduce.bucket not in seen
+            seen.add(reduce.bucket)
+            held[0 if inherited else 2 * reduce.first + 2] += size
+            if problem.sync:
+                held[2 * reduce.last + 2] += flying - size
+                held[2 * reduce.wait + 1] -= flying
+                shards[2 * reduce.wait + 1] += kept
+            else:
+                shards[end - 1] += kept
+        return {"gathered weights": weights, "whole gradients": held, "gradients": shards}
+
+    @cached_property
+    def memory(self) -> list[int]:
+        totals = accumulate(map(sum, zip(*self.changes().values(), strict=True)))
+        return [base + total for base, total in zip(self.problem.base, totals, strict=False)]
+
+    @cached_property
+    def peak(self) -> int:
+        return max(self.problem.floor, *self.memory)
+
+    @cached_property
+    def starts(self) -> list[float]:
+        """When each site starts, then when the step ends. The link serves one queue, in order."""
+        problem = self.problem
+        gaps = len(problem.sites) + 1
+        issued: list[list[int]] = [[] for _ in range(2 * gaps)]
+        needed: list[list[int]] = [[] for _ in range(gaps)]
+        for index, gather in enumerate(self.gathers):
+            issued[gather.slot].append(index)
+            needed[gather.first].append(index)
+        sent: list[list[Reduce]] = [[] for _ in range(gaps)]
+        for reduce in self.reduces if problem.sync else ():
+            sent[reduce.last + 1].append(reduce)
+        gathered, reduced = [0.0] * len(self.gathers), [0.0] * gaps
+        now = link = 0.0
+        starts = []
+        for gap in range(gaps):
+            for index in issued[2 * gap]:
+                link = max(link, now) + problem.buckets[self.gathers[index].bucket].gather_seconds
+                gathered[index] = link
+            for reduce in sent[gap]:
+                link = max(link, now) + problem.buckets[reduce.bucket].reduce_seconds
+                reduced[reduce.wait] = link
+            now = max(now, reduced[gap])
+            for index in issued[2 * gap + 1]:
+                link = max(link, now) + problem.buckets[self.gathers[index].bucket].gather_seconds
+                gathered[index] = link
+            for index in needed[gap]:
+                now = max(now, gathered[index])
+            starts.append(now)
+            if gap < gaps - 1:
+                now += problem.sites[gap].seconds
+        return starts
+
+    def _totals(self, gather_cost: str, reduce_cost: str) -> tuple[float, float]:
+        """A cost of the collectives: summed over all copies, and over the body alone."""
+        problem = self.problem
+        costs = [(g.first, getattr(problem.buckets[g.bucket], gather_cost)) for g in self.gathers]
+        if problem.sync:
+            costs += [
+                (r.last, getattr(problem.buckets[r.bucket], reduce_cost)) for r in self.reduces
+            ]
+        body = problem.copies // 2
+        in_body = sum(cost for site, cost in costs if site // problem.period == body)
+        return sum(cost for _, cost in costs), in_body
+
+    def _line(self, total: float, body: float) -> tuple[float, float]:
+        return total - self.problem.copies * body, body
+
+    @cached_property
+    def seconds_line(self) -> tuple[float, float]:
+        """`(a, b)` such that M microbatches take a + b M seconds."""
+        problem, starts = self.problem, self.starts
+        if problem.copies == 1 or not problem.period:
+            return 0.0, starts[-1]
+        body = starts[2 * problem.period] - starts[problem.period]
+        # Three copies may not be enough for the queue to fill.
+        return self._line(
+            starts[-1], max(body, self._totals("gather_seconds", "reduce_seconds")[1])
+        )
+
+    @cached_property
+    def wire_line(self) -> tuple[float, float]:
+        """Likewise the bytes that all ranks together send."""
+        total, body = self._totals("whole", "accumulated")
+        return self._line(total * (self.problem.ranks - 1), body * (self.problem.ranks - 1))
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.seconds_line[0] + self.seconds_line[1] * self.problem.count
+
+    @cached_property
+    def wire(self) -> float:
+        return self.wire_line[0] + self.wire_line[1] * self.problem.count

@@ -1,0 +1,221 @@
+"""Checks a finished module by running it abstractly. It shares no logic with the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fsdpc.passes.costs import Costs, Sizes, name_of, show_bytes, weights_of
+from fsdpc.passes.mlir import SHARD, InvalidIR, Op, Step, Value
+
+# Two trips through the loop's body show all that more would.
+_MOST_TRIPS = 2
+_DECLARATIONS = ("fsdp.weight", "fsdp.bucket")
+
+
+class BrokenRule(InvalidIR):
+    def __init__(self, rule: str, op: Op, message: str) -> None:
+        super().__init__(f"{op.location}: [{rule}] {op.name} {message}")
+        self.rule = rule
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Changes nothing. The rules, for every number of microbatches:
+
+    use-before-wait    a site reads only weights whose gather has been awaited
+    use-after-reshard  nothing uses weights that were freed
+    stream-race        each collective names a stream, and compute waits for it exactly once
+                       before its buffers are freed or the program can be dropped
+    leak               every gathered weight is freed
+    reduce-once        each gradient is in exactly one reduction
+    microbatches       each microbatch runs once, in order
+    budget             live bytes never exceed the budget
+    """
+
+    def __call__(self, step: Step) -> None:
+        step = step.reread()
+        least = len(step.segments()) - 1
+        sizes: dict[Value, Sizes] = {}
+        for count in range(max(least, 1), least + _MOST_TRIPS + 1):
+            _Machine(step, count, sizes).run()
+
+
+@dataclass(eq=False)
+class _Buffer:
+    op: Op
+    shard: Value
+    size: int
+    state: str = "flying"  # then "ready", then "freed"
+
+
+class _Machine:
+    def __init__(self, step: Step, count: int, sizes: dict[Value, Sizes]) -> None:
+        self.step, self.count, self.costs, self.sizes = step, count, Costs.of(step), sizes
+        self.budget = step.get("fsdp.forecast").get("budget", self.costs.budget)
+        self.numbers: dict[Value, int] = {step.count: count}
+        self.buffers: dict[Value, _Buffer] = {}
+        self.open: dict[_Buffer, None] = {}
+        self.unsent: dict[Op, int] = {}  # bytes of each weight's local gradient
+        self.delivered: set[Value] = set()
+        self.started = self.activations = 0
+        costs, ops = self.costs, step.ops()
+        self.used = costs.shards + costs.gradients + costs.optimizer + costs.other
+        self.lasting = self.used
+        for name, factor, kind in (
+            ("fsdp.all_gather", costs.gather_scratch, "whole"),
+            ("fsdp.reduce_scatter", costs.reduce_scratch, "accumulated"),
+        ):
+            buckets = [getattr(self.size(op.operands[0]), kind) for op in ops if op.name == name]
+            self.used += int(factor * max(buckets, default=0))
+        losses = [round(costs.at_site(op, "live")) for op in ops if op.name == "fsdp.loss"]
+        self.used += costs.other_calls * max(losses, default=0)
+        if costs.holding:
+            self.add_gradients({v: None for op in step.body for v in op.writes if op.is_site}, True)
+
+    def size(self, shard: Value) -> Sizes:
+        if shard not in self.sizes:
+            self.sizes[shard] = Sizes.of(shard, self.costs.ranks)
+        return self.sizes[shard]
+
+    def run(self) -> None:
+        step = self.step
+        self.execute(step.before)
+        low, high, stride = (self.number(step.loop, value) for value in step.loop.operands[:3])
+        if stride < 1 or high - low > self.count:
+            raise BrokenRule("microbatches", step.loop, f"runs from {low} to {high} by {stride}")
+        carried = [self.buffer(step.loop, value) for value in step.loop.operands[3:]]
+        for index in range(low, high, stride):
+            self.numbers[step.index] = index
+            self.buffers.update(zip(step.carried, carried, strict=True))
+            self.execute(step.body)
+            carried = [self.buffer(step.repeat, value) for value in step.repeat.operands]
+        self.buffers.update(zip(step.loop.results, carried, strict=True))
+        self.execute(step.after)
+        self.finish()
+
+    def finish(self) -> None:
+        end = self.step.exit
+        for buffer in self.open:
+            name = name_of(buffer.shard)
+            if buffer.state == "flying":
+                raise BrokenRule("stream-race", buffer.op, f"of {name} is never awaited")
+            raise BrokenRule("leak", buffer.op, f"of {name} is never resharded")
+        if self.costs.sync and self.unsent:
+            weight = next(iter(self.unsent))
+            raise BrokenRule("reduce-once", weight, f"{weight.attrs['fqn']} is never reduced")
+        if self.started != self.count:
+            raise BrokenRule("microbatches", end, f"follows {self.started} of {self.count}")
+        if self.delivered:
+            kept = sum(self.kept(shard) for shard in self.delivered)
+            self.check(end, self.lasting + kept + self.costs.optimizer_step + self.activations)
+
+    def execute(self, ops: list[Op]) -> None:
+        for op in ops:
+            if op.is_site:
+                self.site(op)
+            elif op.name not in _DECLARATIONS:
+                handler = getattr(self, op.name.replace(".", "_"), None)
+                if handler is None:
+                    raise InvalidIR(f"{op.location}: {op.name} cannot appear in a step")
+                handler(op)
+                self.check(op, self.used + self.activations)
+
+    def check(self, op: Op, live: int) -> None:
+        # A plan for one microbatch is right for more, but a second finds the first's gradients.
+        planned = self.count == 1 or self.costs.microbatches > 1
+        if planned and live > self.budget:
+            sizes = f"{live} bytes ({show_bytes(live)}) are live, over the budget of {self.budget}"
+            raise BrokenRule("budget", op, f"runs while {sizes}")
+
+    def number(self, op: Op, value: Value) -> int:
+        if value not in self.numbers:
+            raise InvalidIR(f"{op.location}: {op.name} needs an index, not {value.type}")
+        return self.numbers[value]
+
+    def buffer(self, op: Op, value: Value) -> _Buffer:
+        if value not in self.buffers:
+            raise InvalidIR(f"{op.location}: the loop carries only gathers and reductions")
+        return self.buffers[value]
+
+    def kept(self, shard: Value) -> int:
+        return 0 if self.costs.gradients else self.size(shard).shard_gradient
+
+    def add_gradients(self, shards: Iterable[Value], accumulated: bool = False) -> None:
+        for weight in (weight for shard in shards for weight in weights_of(shard)):
+            if not weight.attrs.get("frozen"):
+                size = self.size(weight.result)
+                new = size.accumulated if accumulated or weight in self.unsent else size.gradient
+                self.used += new - self.unsent.get(weight, 0)
+                self.unsent[weight] = new
+
+    def site(self, op: Op) -> None:
+        for value in op.reads:
+            if value.type == SHARD:
+                raise BrokenRule("use-before-wait", op, f"reads {name_of(value)}, which is sharded")
+            self.ready(op, value)
+        if op.name == "fsdp.loss":
+            for buffer in self.open:
+                if buffer.op.name == "fsdp.reduce_scatter":
+                    raise BrokenRule("stream-race", buffer.op, "is still in flight at a loss")
+        self.check(op, self.used + round(self.costs.at_site(op, "peak")))
+        self.activations = round(self.costs.at_site(op, "live"))
+        self.add_gradients(op.writes)
+
+    def ready(self, op: Op, value: Value) -> _Buffer:
+        buffer = self.buffers[value]
+        if buffer.state == "freed":
+            raise BrokenRule("use-after-reshard", op, f"uses {name_of(buffer.shard)} once freed")
+        return buffer
+
+    def start(self, op: Op, size: int) -> None:
+        if not isinstance(op.attrs.get("stream"), str):
+            raise BrokenRule("stream-race", op, "names no stream; run assign-streams")
+        buffer = self.buffers[op.result] = _Buffer(op, op.operands[0], size)
+        self.open[buffer] = None
+        self.used += size
+
+    def free(self, buffer: _Buffer) -> None:
+        buffer.state = "freed"
+        self.used -= buffer.size
+        del self.open[buffer]
+
+    def arith_constant(self, op: Op) -> None:
+        self.numbers[op.result] = op.attrs["value"]
+
+    def arith_subi(self, op: Op) -> None:
+        self.numbers[op.result] = self.number(op, op.operands[0]) - self.number(op, op.operands[1])
+
+    def fsdp_microbatch(self, op: Op) -> None:
+        if (index := self.number(op, op.operands[0])) != self.started:
+            raise BrokenRule(
+                "microbatches", op, f"starts number {index} in place of {self.started}"
+            )
+        self.started += 1
+
+    def fsdp_all_gather(self, op: Op) -> None:
+        self.start(op, self.size(op.operands[0]).whole)
+
+    def fsdp_reduce_scatter(self, op: Op) -> None:
+        shard = op.operands[0]
+        weights = [weight for weight in weights_of(shard) if not weight.attrs.get("frozen")]
+        if not weights or any(weight not in self.unsent for weight in weights):
+            raise BrokenRule("reduce-once", op, f"finds no new gradient of {name_of(shard)}")
+        held = sum(self.unsent.pop(weight) for weight in weights)
+        self.used -= held
+        self.start(op, held + self.size(shard).accumulated // self.costs.ranks)
+
+    def fsdp_wait(self, op: Op) -> None:
+        buffer = self.buffers[op.operands[0]]
+        if buffer.state != "flying":
+            raise BrokenRule("stream-race", op, f"awaits {name_of(buffer.shard)} a second time")
+        if op.results:
+            buffer.state, self.buffers[op.result] = "ready", buffer
+            return
+        self.free(buffer)
+        if buffer.shard not in self.delivered:
+            self.delivered.add(buffer.shard)
+            self.used += self.kept(buffer.shard)
+
+    def fsdp_reshard(self, op: Op) -> None:
+        self.free(self.ready(op, op.operands[0]))

@@ -1,0 +1,1 @@
+"""Shards, streams, collectives, and the machinery that runs an emitted program."""

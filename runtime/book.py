@@ -1,0 +1,149 @@
+"""What the ranks have agreed about one kind of call, and the plans made from it.
+
+A book changes only at meetings, from messages that every rank sees. So every rank's copy is the
+same, and each rank makes the same plan by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from fsdpc.runtime import memory
+from fsdpc.runtime.meeting import OPEN
+from fsdpc.runtime.program import Program
+from fsdpc.runtime.recorder import Profiler, Recorder
+from fsdpc.runtime.trace import Size, Trace
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.engine import Engine
+
+# A model whose order of layers never settles keeps its plan after this many revisions.
+_MOST_REVISIONS = 8
+# Profiles in a row that may be spoiled by compiling before their times are accepted.
+_MOST_PROFILES = 4
+# Inputs this much larger than any profiled are worth a new plan, even if the old one fits.
+_REPLAN_GROWTH = 1.25
+
+
+class Situation(NamedTuple):
+    """What besides the trace changes the best plan. Each field is the worst over the ranks."""
+
+    sync: bool = True  # not under `no_sync`
+    has_grads: bool = False  # `.grad` exists already
+    holding: bool = False  # an earlier `no_sync` call left whole gradients
+    other_calls: int = 0  # forwards that still await their backward
+    looped: bool = False  # more than one microbatch
+
+
+class Plan(Protocol):
+    def program(self, count: int) -> Program: ...
+
+    def fits(self, growth: float = 1.0, copies: int = 1) -> bool:
+        """Whether the budget holds with activations `growth` times as large."""
+
+
+@dataclass
+class Choice:
+    program: Program | None = None
+    profile: bool = False
+    roomy: bool = False  # an earlier forward may keep its whole weights
+
+
+class Book:
+    def __init__(self, engine: Engine, key: str) -> None:
+        self.engine, self.key = engine, key
+        self.trace: Trace | None = None
+        self.memory = memory.Resident()
+        self.profiles_left = _MOST_PROFILES
+        self.revisions = 0
+        self.overlapped = False
+        self.plans: dict[Situation, Plan] = {}
+        self.agreed: set[str] = set()
+        self.situation, self.count = Situation(), 1  # of the latest call
+
+    @property
+    def is_open(self) -> bool:
+        return self.revisions < _MOST_REVISIONS
+
+    def excess(self, size: Size) -> Size | None:
+        """`size` if it is larger than any profiled. Otherwise ranks post equal messages."""
+        return size if self.trace and size.growth_over(self.trace.size) > 1 else None
+
+    def choose(self, situation: Situation, sizes: Sequence[Size], count: int) -> Choice:
+        # With two forwards to a step, the first one's backward finds the second one's gradients.
+        self.overlapped |= situation.other_calls > 0
+        situation = situation._replace(has_grads=situation.has_grads or self.overlapped)
+        alone = situation._replace(other_calls=0)
+        self.situation, self.count = alone, count
+        if self.trace is None:
+            return Choice(profile=True)
+        growth = max([1.0, *(size.growth_over(self.trace.size) for size in sizes)])
+        plan = self.plan(alone)
+        roomy = plan.fits(growth, copies=situation.other_calls + 1)
+        if situation.other_calls and not roomy:
+            self.situation = situation
+            plan = self.plan(situation)
+        if growth > 1 and not plan.fits(growth):
+            # Nothing is leaner than having no program. The profile gives the next plan.
+            return Choice(profile=True)
+        program = plan.program(count)
+        if program.id not in self.agreed:
+            subject = {"what": "a new plan", "program": program.id}
+            if self.engine.coordinator.meet(OPEN, subject) is None:
+                return Choice()
+            self.agreed.add(program.id)
+        profile = self.profiles_left > 0 or growth > _REPLAN_GROWTH
+        return Choice(program, profile, roomy and situation.other_calls == 1)
+
+    def plan(self, situation: Situation) -> Plan:
+        assert self.trace is not None
+        if situation not in self.plans:
+            self.plans[situation] = self.engine.compiler.plan(self.trace, self.memory, situation)
+        return self.plans[situation]
+
+    def report(self, recorder: Recorder) -> dict[str, Any]:
+        trace = recorder.trace()
+        report = {"engine": self.engine.id, "key": self.key, "trace": trace.to_json()}
+        if isinstance(recorder, Profiler):
+            report["memory"] = memory.measure(self.engine, recorder.live)
+            report["compiled"] = recorder.compiled
+        return report
+
+    def learn(self, reports: Sequence[dict[str, Any]]) -> None:
+        profiled = [report for report in reports if "memory" in report]
+        traces = [Trace.from_json(report["trace"]) for report in reports]
+        # Sizes count only where they were measured.
+        traces = [
+            trace if "memory" in report else replace(trace, size=Size())
+            for trace, report in zip(traces, reports, strict=True)
+        ]
+        if not any(trace.sites for trace in traces):
+            return
+        new = reduce(Trace.join, traces)
+        old = self.trace
+        if old is not None and profiled:
+            for site in new.sites:
+                site.seconds *= max(old.size.elements / new.size.elements, 1.0)
+        self.trace = new if old is None else (old.untimed() if profiled else old).join(new)
+        if old is not None and _structure(old) != _structure(self.trace):
+            self.revisions += 1
+            self.profiles_left = max(self.profiles_left, 1 if not profiled else 0)
+        elif not profiled:
+            self.revisions += 1
+            return
+        if profiled:
+            self.memory = memory.worst([memory.Resident(*report["memory"]) for report in profiled])
+            # The first profile has no program, so its times lack the cost of overlap.
+            if old is None or any(report["compiled"] for report in profiled):
+                self.profiles_left = (self.profiles_left or _MOST_PROFILES) - 1
+            else:
+                self.profiles_left = 0
+        self.plans = {}
+        self.plan(self.situation)  # a budget that cannot be met is reported at once
+
+
+def _structure(trace: Trace) -> list[Any]:
+    return [(site.kind, site.label, site.reads, site.writes) for site in trace.sites]

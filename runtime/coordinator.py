@@ -1,0 +1,234 @@
+"""The state that all sharded models of one set of ranks share: scopes, requests and links."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdpc.runtime import private
+from fsdpc.runtime.channel import Channel
+from fsdpc.runtime.errors import PeerFailed, RanksDisagree
+from fsdpc.runtime.gradients import Gradients
+from fsdpc.runtime.link import Gather, Link, Reduce, by_dtype
+from fsdpc.runtime.meeting import CLOSE, OPEN, REQUEST, Post, meet, name_ranks
+from fsdpc.runtime.streams import streams_for
+from fsdpc.runtime.transport import transport_for
+from fsdpc.runtime.weight import Weight
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.engine import Engine
+    from fsdpc.runtime.run import Run
+
+
+@dataclass(eq=False)
+class Scope:
+    """A forward, a backward, an accumulation step or a method such as `generate`."""
+
+    what: str
+    joint: bool  # all ranks opened it together, and will close it together
+    is_backward: bool = False
+    runs: list[Run] = field(default_factory=list)
+
+
+class Coordinator:
+    def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
+        self.ranks, self.device = list(ranks), device
+        self.streams = streams_for(device)
+        # torch's "fake" backend stands for many ranks in one process.
+        alone = len(ranks) == 1 or dist.get_backend() == "fake"
+        self.channel = Channel(None if alone else self._new_group(ranks, "gloo"), len(ranks))
+        self.group = self._new_group(ranks, None)
+        self.link = Link(transport_for(self.group, device), self.streams, device)
+        self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+        self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+        self.engines_made = self.weights_made = 0
+        self.gradients = Gradients()
+        self.scopes: list[Scope] = []
+        self.run: Run | None = None
+        self.failure: str | None = None
+        self.lock = threading.RLock()
+
+    def _new_group(self, ranks: Sequence[int], backend: str | None) -> dist.ProcessGroup:
+        """Our own, so that the script's collectives can never pair with ours."""
+        assert dist.group.WORLD is not None
+        timeout = private.group_timeout(dist.group.WORLD, self.device)
+        partial = len(ranks) < dist.get_world_size()
+        return dist.new_group(list(ranks), timeout, backend, use_local_synchronization=partial)
+
+    def meet(self, kind: str, subject: dict[str, Any], detail: Any = None) -> Any:
+        """See Note [Meetings]."""
+        if self.failure is not None:
+            raise PeerFailed(f"The ranks are out of step since {self.failure}. Restart the job.")
+        with self.run.paused() if self.run is not None else contextlib.nullcontext():
+            try:
+                if self.run is not None:
+                    self.run.finish_program()
+                return meet(
+                    self.channel, Post(kind, len(self.scopes), subject, detail), self._serve
+                )
+            except RanksDisagree:
+                raise
+            except BaseException as error:
+                self._give_up(error)
+                raise
+
+    def _give_up(self, error: BaseException) -> None:
+        if self.channel.group is not None and self.failure is None:
+            self.failure = f"an earlier {type(error).__name__} ({str(error)[:300]})"
+
+    def gather(self, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
+        """Announces an all-gather that no program offers, and waits for it."""
+        return self._request("all-gather", weights)
+
+    def reduce(self, weights: Sequence[Weight]) -> None:
+        self._request("reduce-scatter", weights)
+
+    def _request(self, op: str, weights: Sequence[Weight]) -> Any:
+        ids = sorted(weight.id for weight in weights)
+        subject = {"what": f"the {op} of {weights[0].layer!r}", "op": op, "weights": ids}
+        return self.meet(REQUEST, subject)
+
+    def _serve(self, request: dict[str, Any]) -> dict[Weight, Tensor]:
+        wholes: dict[Weight, Tensor] = {}
+        for bucket in by_dtype([self.weights[each] for each in request["weights"]]):
+            if request["op"] == "all-gather":
+                gather = Gather(bucket, "gather").start()
+                gather.wait()
+                wholes |= gather.tensors
+            else:
+                self.gradients.receive(Reduce(bucket, "reduce").start())
+        return wholes
+
+    def open(self, subject: dict[str, Any], detail: Any = None, backward: bool = False) -> Any:
+        """Enters a scope. Returns every rank's detail, or None if this rank enters alone."""
+        with self.lock:
+            if self.scopes and self.scopes[-1].is_backward and not private.in_backward():
+                self.abandon(self.scopes[-1])
+            details = self.meet(OPEN, subject, detail)
+            self.scopes.append(Scope(subject["what"], details is not None, backward))
+            return details
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Closes the innermost scope after the block, and tells the other ranks if it raised."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.close()
+
+    def abandon(self, scope: Scope) -> None:
+        """Closes the scope of a backward pass that raised."""
+        with self.lock:
+            if self.scopes and self.scopes[-1] is scope:
+                self.close(RuntimeError("an error in backward"))
+
+    def settle(self) -> None:
+        """Completes the reductions in mid-backward, for autograd to take them."""
+        self._reduce_leftovers()
+        flags = self.meet(OPEN, {"what": "handing over gradients"}, self.gradients.used_flags())
+        if flags is not None:
+            self.gradients.drop_unused(_any_of(flags))
+
+    def _reduce_leftovers(self) -> None:
+        if self.run is not None:
+            self.run.finish_program()
+        if self.gradients.syncing:
+            for weights in self.gradients.unreduced():
+                # Serving another rank's request may have taken them since.
+                if left := [weight for weight in weights if weight.gradient is not None]:
+                    self.reduce(left)
+
+    def close(self, error: BaseException | None = None) -> None:
+        scope, outermost, gradients = self.scopes[-1], len(self.scopes) == 1, self.gradients
+        details = []
+        if isinstance(error, PeerFailed) and error.__cause__ or _is_interrupt(error):
+            self._give_up(error or KeyboardInterrupt())
+        succeeded = False
+        try:
+            if scope.joint and (error is None or self.failure is None):
+                if error is None and outermost:
+                    self._reduce_leftovers()
+                details = self.meet(CLOSE, {"what": scope.what}, self._closing_detail(scope, error))
+            if error is None:
+                _raise_for_peers(scope, details)
+                succeeded = True
+        except PeerFailed:
+            if error is None:
+                raise
+        finally:
+            self.scopes.pop()
+            for run in scope.runs:
+                run.leave(keep=succeeded and not scope.is_backward)
+            self.run = None
+            if not succeeded and (gradients.syncing or scope.is_backward):
+                gradients.forget([*gradients.used, *gradients.arrived])
+            if outermost:
+                try:
+                    if succeeded:
+                        self._hand_over(_any_of([detail["used"] for detail in details]))
+                finally:
+                    gradients.syncing = gradients.selective = False
+        if succeeded:
+            self._learn([report for detail in details for report in detail["reports"]])
+
+    def _closing_detail(self, scope: Scope, error: BaseException | None) -> dict[str, Any]:
+        if error is not None:
+            return {"error": f"{type(error).__name__}: {str(error)[:300]}"}
+        reports = [report for run in scope.runs for report in run.take_reports(scope.is_backward)]
+        return {"used": self.gradients.used_flags(), "reports": reports}
+
+    def _hand_over(self, flags: int) -> None:
+        gradients = self.gradients
+        if gradients.syncing:
+            gradients.drop_unused(flags)
+            gradients.deliver()
+        elif flags:
+            with private.no_torch_function():
+                for weight in list(self.weights.values()):
+                    if flags >> weight.id & 1:
+                        weight.hold_gradient()
+
+    def _learn(self, reports: list[dict[str, Any]]) -> None:
+        by_book: dict[tuple[int, str], list[dict[str, Any]]] = {}
+        for report in reports:
+            by_book.setdefault((report["engine"], report["key"]), []).append(report)
+        for (engine, key), group in by_book.items():
+            self.engines[engine].book(key).learn(group)
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, Exception)
+
+
+def _any_of(flags: Sequence[str]) -> int:
+    return functools.reduce(operator.or_, (int(each, 16) for each in set(flags)), 0)
+
+
+def _raise_for_peers(scope: Scope, details: Sequence[dict[str, Any]]) -> None:
+    if failed := [rank for rank, detail in enumerate(details) if "error" in detail]:
+        raise PeerFailed(
+            f"{scope.what.capitalize()} failed on {name_ranks(failed)}, "
+            f"with {details[failed[0]]['error']}"
+        )
+
+
+_coordinators: dict[tuple[tuple[int, ...], torch.device], tuple[Any, Coordinator]] = {}
+
+
+def coordinator_for(ranks: Sequence[int], device: torch.device) -> Coordinator:
+    key = (tuple(ranks), device)
+    if key not in _coordinators or _coordinators[key][0] is not dist.group.WORLD:
+        _coordinators[key] = (dist.group.WORLD, Coordinator(ranks, device))
+    return _coordinators[key][1]

@@ -1,0 +1,51 @@
+"""Measures the memory that stays allocated between steps, and what the device has to give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from fsdpc.runtime import optimizers, world
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.engine import Engine
+
+
+class Resident(NamedTuple):
+    """Bytes on one rank."""
+
+    usable: int = 0  # what `memory_budget="auto"` may fill
+    shards: int = 0  # with the model's buffers
+    optimizer: int = 0  # its state, even before that exists
+    optimizer_step: int = 0  # temporaries of its step
+    other: int = 0  # other sharded models and, on a GPU, whatever else is allocated
+
+
+def measure(engine: Engine, activations: int) -> Resident:
+    """`activations` are the bytes of this step that are still alive."""
+    coordinator = engine.coordinator
+    shards = _model_bytes(engine)
+    state, step, existing = optimizers.footprint(engine.weights)
+    other = 0
+    for each in list(coordinator.engines.values()):
+        if each is not engine:
+            trainable = [weight for weight in each.weights if weight.trainable]
+            other += _model_bytes(each) + sum(weight.shard_bytes for weight in trainable)
+            other += optimizers.footprint(trainable, assume_one=False)[0]
+    accounted = shards + existing + activations + sum(w.gradient_bytes() for w in engine.weights)
+    if coordinator.device.type == "cuda":
+        other = max(other, torch.cuda.memory_allocated(coordinator.device) - accounted)
+    usable = world.usable_bytes(coordinator.device, accounted + other)
+    return Resident(usable, shards, state, step, other)
+
+
+def worst(ranks: Sequence[Resident]) -> Resident:
+    largest = Resident(*(max(values) for values in zip(*ranks, strict=True)))
+    return largest._replace(usable=min(each.usable for each in ranks))
+
+
+def _model_bytes(engine: Engine) -> int:
+    buffers = sum(buffer.nbytes for buffer in engine.model.buffers() if not buffer.is_sparse)
+    return buffers + sum(weight.shard_bytes for weight in engine.weights)

@@ -1,0 +1,173 @@
+"""Makes optimizers work on sharded parameters, whenever they were built, and sizes their state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from fsdpc.runtime import private
+from fsdpc.runtime.parameter import (
+    ReplacedParameter,
+    ShardedTensor,
+    engine_of,
+    successor,
+    weight_of,
+)
+from fsdpc.runtime.weight import Weight
+
+_known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_started: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_steps() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def find_live() -> list[Optimizer]:
+    """torch keeps no list of them."""
+    kinds: set[type] = set()
+    pending: list[type] = [Optimizer]
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += kind.__subclasses__()
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    # Wrappers such as Accelerate's own no groups. The optimizer inside is found by itself.
+    _known.update(each for each in found if "param_groups" in vars(each))
+    return list(_known)
+
+
+def rebind(optimizer: Optimizer) -> None:
+    """Puts the sharded parameters in place of those that the optimizer was built with."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            if type(old) is not ReplacedParameter:
+                continue
+            new = group["params"][index] = successor(old)
+            keys = [key for key in optimizer.state if key is old]
+            if keys and (weight := weight_of(new)) is not None:
+                # The old key no longer hashes as it did.
+                states = {id(key): (key, state) for key, state in optimizer.state.items()}
+                states[id(old)] = (new, _shard_state(states[id(old)][1], weight))
+                optimizer.state.clear()
+                optimizer.state.update(states.values())
+
+
+def _shard_state(state: dict[str, Any], weight: Weight) -> dict[str, Any]:
+    def shard(name: str, value: Any) -> Any:
+        if type(value) is not Tensor or value.shape != weight.shape or name == "step":
+            return value
+        part = weight.own_part(value).to(private.local(weight.param).device, copy=True)
+        return private.make_dtensor(
+            part, weight.param.device_mesh, weight.param.placements, weight.shape
+        )
+
+    return {name: shard(name, value) for name, value in state.items()}
+
+
+def _weights(optimizer: Optimizer) -> Iterator[Weight]:
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if (weight := weight_of(successor(param))) is not None:
+                yield weight
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    weights = list(_weights(optimizer))
+    if not weights:
+        return
+    _known.add(optimizer)
+    rebind(optimizer)
+    with private.no_torch_function():
+        held = next((w for w in weights if w.placeholder and not w.was_zeroed()), None)
+    if held is not None:
+        raise RuntimeError(
+            f"optimizer.step() was called, but the gradient of {held.name} was made under "
+            "no_sync() and is not reduced yet. Run the last forward and backward outside no_sync()."
+        )
+    for weight in weights:
+        # torch picks its fast paths, and its foreach kernels, by a parameter's exact type.
+        weight.param.__class__ = DTensor
+    _started[optimizer] = weights[0].link.streams.mark()
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    weights = list(_weights(optimizer))
+    for weight in weights:
+        weight.param.__class__ = ShardedTensor
+    if weights and optimizer in _started and (engine := engine_of(weights[0])) is not None:
+        engine.optimizer_spans[id(optimizer)] = (
+            _started.pop(optimizer),
+            weights[0].link.streams.mark(),
+        )
+
+
+def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, int, int]:
+    """Bytes of the optimizers' state once it exists, of their step, and of the state so far."""
+    trainable = {weight for weight in weights if weight.trainable}
+    if not trainable:
+        return 0, 0, 0
+    optimizers = [each for each in _known if not trainable.isdisjoint(_weights(each))]
+    if not optimizers and assume_one:
+        optimizers = [each for each in find_live() if not trainable.isdisjoint(_weights(each))]
+        if not optimizers:  # not built yet, so allow for AdamW
+            total = sum(weight.shard_bytes for weight in trainable)
+            return 2 * total, total, 0
+    state = step = existing = 0
+    for optimizer in optimizers:
+        mine = [weight for weight in _weights(optimizer) if weight in trainable]
+        copies = _state_copies(optimizer)
+        state += int(copies * sum(weight.shard_bytes for weight in mine))
+        step = max(step, _step_bytes(optimizer, mine, copies))
+        owned = {id(weight.param) for weight in mine}
+        existing += _bytes([each for key, each in optimizer.state.items() if id(key) in owned])
+    return max(state, existing), step, existing
+
+
+def _state_copies(optimizer: Optimizer) -> float:
+    """The state's size over the parameters', from one step of a twin on a small CPU tensor."""
+    with contextlib.suppress(Exception), torch.inference_mode(False):
+        probe = nn.Parameter(torch.ones(64, 64, device="cpu"))
+        probe.grad = torch.ones_like(probe)
+        group = {**optimizer.param_groups[0], "params": [probe], "fused": None, "capturable": False}
+        group.pop("param_names", None)
+        twin = type(optimizer)([group])  # type: ignore[call-arg]
+        twin.step()
+        return round(_bytes(list(twin.state.values())) / probe.nbytes, 2)
+    return 2.0
+
+
+def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: float) -> int:
+    """A foreach step makes one temporary per parameter, and a loop makes a few in all."""
+    settings = optimizer.param_groups[0]
+    foreach = settings.get("foreach")
+    if foreach is None:
+        foreach = private.local(weights[0].param).is_cuda
+    if settings.get("fused") or not (copies or settings.get("weight_decay")):
+        return 0
+    sizes = [weight.shard_bytes for weight in weights]
+    # Adam's and SGD's weight decay is added to a copy of the gradients.
+    coupled = bool(settings.get("weight_decay")) and not settings.get("decoupled_weight_decay")
+    temporaries = coupled + (copies >= 2 or not coupled)
+    return temporaries * sum(sizes) if foreach else 3 * max(sizes)
+
+
+def _bytes(states: Any) -> int:
+    tensors = [leaf for leaf in private.tree_leaves(states) if isinstance(leaf, Tensor)]
+    return sum((private.local(t) if isinstance(t, DTensor) else t).nbytes for t in tensors)

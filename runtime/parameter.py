@@ -1,0 +1,188 @@
+"""The tensors that stand where a model's parameters stood."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdpc.runtime import private
+from fsdpc.runtime.visit import read_stray
+from fsdpc.runtime.weight import Weight
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.engine import Engine
+
+# Keyed by id(), because `Module.to` refuses a parameter that has weak references.
+_weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
+_engines: weakref.WeakKeyDictionary[Weight, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
+
+_VIEWING_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag"}
+_METADATA = {
+    *("__set__", "__delete__", "__hash__", "__len__", "__repr__", "__format__", "__dir__"),
+    *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset"),
+    *("element_size", "data_ptr", "untyped_storage", "get_device", "retain_grad"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_pinned"),
+    *("register_hook", "register_post_accumulate_grad_hook", "backward", "grad"),
+    *("_has_compatible_shallow_copy_type", "_is_view"),
+}
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod")
+}
+# A result without a graph is followed only through these. Others, such as `zeros_like`, are new.
+_RESHAPING = _VIEWING_PROPERTIES | {
+    *("t", "transpose", "permute", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand"),
+    *("__getitem__", "narrow", "contiguous", "detach", "to", "float", "half", "bfloat16", "double"),
+}
+
+
+class ShardedTensor(DTensor):
+    """A sharded parameter, or something computed from one.
+
+    It acts as any DTensor does, and starts no collective of ours, until it meets a plain tensor
+    or is used inside a forward. Then the op runs on the whole weight, gathered for the purpose.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _apply(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with private.no_torch_function():
+            twin = private.dtensor_like(private.local(self).detach().clone(), self)
+            if isinstance(self, nn.Parameter):
+                private.pose_as_parameter(twin).requires_grad_(self.requires_grad)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Stored files name torch's class, not ours."""
+        return copy.deepcopy(self).__reduce_ex__(protocol)
+
+
+def adopt(param: DTensor, weight: Weight, engine: Engine) -> None:
+    if _weights.get(id(getattr(weight, "param", None))) is weight:
+        del _weights[id(weight.param)]
+    param.__class__ = ShardedTensor
+    vars(param).pop("recipe", None)
+    weight.bind(param)
+    _weights[id(param)], _engines[weight] = weight, weakref.ref(engine)
+
+
+def weight_of(param: Any) -> Weight | None:
+    return _weights.get(id(param))
+
+
+def engine_of(weight: Weight) -> Engine | None:
+    return _engines[weight]()
+
+
+@torch.compiler.disable
+def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    is_property = name == "__get__"
+    if is_property:
+        name = getattr(getattr(func, "__self__", None), "__name__", "")
+    with private.no_torch_function():
+        if name not in _VIEWING_PROPERTIES if is_property else name in _METADATA:
+            return func(*args, **kwargs)
+        if name == "copy_" and type(args[1]) in (Tensor, nn.Parameter):
+            args = (args[0], _shard_like(args[1], args[0]), *args[2:])
+        tensors = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        in_place = name in _IN_PLACE_OPERATORS or name.endswith("_") and not name.endswith("__")
+        if in_place or kwargs.get("out") is not None:
+            # `torch.nn.init` passes its target by keyword.
+            if isinstance(kwargs.get("out", tensors[0]), Tensor) and isinstance(
+                tensors[0], DTensor
+            ):
+                return func(*args, **kwargs)
+        if not _needs_whole(tensors):
+            result = func(*args, **kwargs)
+            followed = name in _RESHAPING or getattr(result, "grad_fn", None) is not None
+            if followed and type(result) is DTensor and all(map(_can_be_whole, tensors)):
+                result.__class__ = ShardedTensor
+                vars(result)["recipe"] = (func, args, kwargs, torch.is_grad_enabled())
+            return result
+    return _on_wholes(func, args, kwargs)
+
+
+def _needs_whole(tensors: list[Tensor]) -> bool:
+    if not all(map(_can_be_whole, tensors)):
+        return False
+    for tensor in tensors:
+        if not isinstance(tensor, DTensor):
+            # DTensor itself takes a constant scalar, such as a learning rate.
+            if tensor.dim() or tensor.requires_grad:
+                return True
+        elif (weight := weight_of(tensor)) and (engine := engine_of(weight)) and engine.computing():
+            return True
+    return False
+
+
+def _can_be_whole(tensor: Tensor) -> bool:
+    if not isinstance(tensor, DTensor):
+        return True
+    weight = weight_of(tensor)
+    return engine_of(weight) is not None if weight else "recipe" in vars(tensor)
+
+
+def _on_wholes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = private.tree_map_only(DTensor, _whole, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _whole(tensor: DTensor) -> Tensor:
+    if (weight := weight_of(tensor)) is not None:
+        engine = engine_of(weight)
+        assert engine is not None
+        engine.refresh()
+        return read_stray(engine, weight)
+    func, args, kwargs, grad_enabled = vars(tensor)["recipe"]
+    with torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()):
+        return _on_wholes(func, args, kwargs)
+
+
+def _shard_like(whole: Tensor, like: Any) -> Tensor:
+    """Lets `load_state_dict` take whole tensors. Each rank keeps its own rows."""
+    weight = weight_of(like)
+    if weight is None:
+        return whole
+    part = weight.own_part(whole.detach().expand(weight.shape))
+    return private.dtensor_like(part.to(private.local(like)).contiguous(), like)
+
+
+class ReplacedParameter(nn.Parameter):
+    """What a parameter becomes once it is sharded. Lists made earlier reach the new one."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = private.tree_map_only(ReplacedParameter, successor, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(successor(self), name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(successor(self), memo)
+
+
+def successor(param: Tensor) -> Tensor:
+    return vars(param)["successor"] if type(param) is ReplacedParameter else param
+
+
+def retire(old: nn.Parameter, new: Tensor) -> None:
+    """Frees `old`'s memory, and forwards all later uses of it to `new`."""
+    old.grad = None
+    old.data = old.new_empty(0)
+    vars(old)["successor"] = new
+    old.__class__ = ReplacedParameter

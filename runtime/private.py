@@ -1,0 +1,348 @@
+"""Every use of a private torch API, so that a new torch release has one file to break."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from importlib.metadata import EntryPoint
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._dynamo import eval_frame
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.fx import GraphModule
+from torch.utils import _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Tensors
+
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+copy_each = torch._foreach_copy_
+add_each = torch._foreach_add_
+
+
+def interleave(tensors: Sequence[Tensor], parts: int, out: Tensor) -> None:
+    """Cuts each tensor into padded parts, and writes every part r into row r of `out`."""
+    torch._chunk_cat(list(tensors), dim=0, num_chunks=parts, out=out)
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Identifies the memory behind a dense tensor while that memory lives."""
+    if type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor):
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    return None
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def pose_as_parameter(tensor: Tensor) -> Tensor:
+    """Makes `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def local(tensor: Any) -> Tensor:
+    """A DTensor's shard, without the autograd node of `to_local`."""
+    return tensor._local_tensor
+
+
+def make_dtensor(
+    shard: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
+) -> DTensor:
+    stride = torch.empty(shape, device="meta").stride()
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
+
+
+def dtensor_like(shard: Tensor, like: Any) -> DTensor:
+    # `__init__` does nothing, and costs more than `__new__`.
+    return DTensor.__new__(DTensor, shard, like._spec, requires_grad=False)
+
+
+# Autograd
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when this backward pass ends. If the pass fails, drops it uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(node: Any) -> bool:
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> Hooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+# Modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def no_split_names(module: nn.Module) -> Any:
+    return vars(module).get("_no_split_modules", getattr(type(module), "_no_split_modules", None))
+
+
+call_module = nn.Module._call_impl
+
+
+def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Routes `module(...)` to `call`. Returns what an earlier `module.compile()` installed."""
+    previous = module._compiled_call_impl
+    vars(module)["_compiled_call_impl"] = call
+    # Dynamo goes straight to `forward` unless `_call_impl` is not the stock method.
+    vars(module)["_call_impl"] = functools.partial(call_module, module)
+    return previous
+
+
+def interceptor(module: nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def module_behind(target: Any) -> nn.Module | None:
+    """The module whose `compile()` method passed `target` to `torch.compile`, if any."""
+    if isinstance(target, functools.partial) and target.func is call_module:
+        return target.args[0]
+    return target.__self__ if getattr(target, "__func__", None) is call_module else None
+
+
+def unwrap(module: Any) -> Any:
+    while isinstance(module, eval_frame.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+class CompiledModule(eval_frame.OptimizedModule):
+    """torch's wrapper type, which other libraries look for, without its whole-model tracing."""
+
+    def __init__(self, module: nn.Module, context: Any = None) -> None:
+        super().__init__(module, context)
+
+    def _initialize(self) -> None:
+        self.forward = self.make_forward(self._orig_mod)
+
+    def make_forward(self, module: nn.Module) -> Callable[..., Any]:
+        raise NotImplementedError
+
+
+# Process groups
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
+    try:
+        return group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):
+        return None
+
+
+# Dynamo
+
+
+def untraced(function: F) -> F:
+    """Hides a callback, and all that it calls, from Dynamo at no cost per call."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@contextlib.contextmanager
+def dynamo_settings(**settings: Any) -> Iterator[None]:
+    config = torch._dynamo.config
+    before = {name: getattr(config, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
+def dynamo_setting(name: str) -> Any:
+    return getattr(torch._dynamo.config, name)
+
+
+def frames_traced() -> int:
+    return torch._dynamo.convert_frame.FRAME_COUNTER + sum(
+        torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()
+    )
+
+
+def register_backend(
+    name: str, backend: Callable[..., Any], take_over: Callable[..., Callable[[Any], Any]]
+) -> None:
+    """Registers `backend`, and has `torch.compile` hand its target to `take_over(**settings)`.
+
+    A backend itself is called too late to shard: with a graph break in the wrong place, or with
+    Dynamo disabled, it is never called. `torch.compile` looks up `optimize` after it has loaded
+    the backend's entry point, so this also works when nobody imported fsdpc.
+    """
+    from torch._dynamo.backends import registry
+
+    # As an entry point, because torch refuses a second registration while it loads the real one.
+    target = f"{backend.__module__}:{backend.__name__}"
+    registry._BACKENDS[name] = EntryPoint(name, target, "torch_dynamo_backends")
+    stock = torch._dynamo.optimize
+
+    @functools.wraps(stock)
+    def optimize(*args: Any, **kwargs: Any) -> Any:
+        asked = kwargs.get("backend", args[0] if args else None)
+        if asked != name and getattr(asked, "compiler_fn", asked) is not backend:
+            return stock(*args, **kwargs)
+        return take_over(
+            fullgraph=kwargs.get("nopython", False),
+            dynamic=kwargs.get("dynamic"),
+            disable=kwargs.get("disable", False),
+            **getattr(asked, "kwargs", {}),
+        )
+
+    torch._dynamo.optimize = optimize
+
+
+to_copy = torch.ops.aten._to_copy.default
+hidden_views = (torch.ops.aten._unsafe_view.default,)
+matrix_products = tuple(
+    getattr(torch.ops.aten, name).default
+    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+)
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
+
+
+def fake_storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def graph_attribute(graph: GraphModule, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), graph)
+
+
+def example_values(graph: GraphModule) -> list[Any]:
+    return [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def global_state() -> str:
+    """Grad mode, autocast, determinism and whatever else kernels are specialised on."""
+    return torch._C._dynamo.guards.GlobalStateGuard().__getstate__()  # type: ignore[attr-defined]
+
+
+def static_inputs() -> list[int]:
+    """Positions of the parameters and buffers in the graph that AOTAutograd is splitting."""
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def shape_environment() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def is_fusible(target: Any) -> bool:
+    """Whether Inductor generates the op's code, rather than calling a library for it."""
+    from torch._inductor import lowering
+
+    packet = getattr(target, "overloadpacket", None)
+    external = target in lowering.fallbacks or packet in lowering.fallbacks
+    return not external and (target in lowering.lowerings or packet in lowering.lowerings)
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    import torch._inductor
+
+    return torch._inductor.list_mode_options()
+
+
+def compile_kernels(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    inductor: dict[str, Any] | None,
+    before_split: Callable[[torch.fx.Graph], None],
+    on_graph: Callable[[GraphModule, bool], None],
+) -> Callable[..., Any]:
+    """Runs AOTAutograd, then Inductor with the settings `inductor` unless that is None.
+
+    `before_split` may edit the joint graph. `on_graph(graph, is_backward)` sees each half.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config, partitioners
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_split(joint.graph)
+        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    def run_eagerly(half: GraphModule, _: Any, is_backward: bool = False) -> Any:
+        on_graph(half, is_backward)
+        return make_boxed_func(half.forward)
+
+    # A hit in AOTAutograd's cache would hide the halves. Inductor's own cache still applies.
+    with config.patch(enable_autograd_cache=False):
+        if inductor is None:
+            return aot_autograd(
+                fw_compiler=run_eagerly,
+                bw_compiler=functools.partial(run_eagerly, is_backward=True),
+                partition_fn=split,
+                keep_inference_input_mutations=True,
+            )(graph, inputs)
+
+        from torch._inductor import compile_fx, custom_graph_pass
+
+        class BeforeSplit(custom_graph_pass.CustomGraphPass):
+            def __call__(self, graph: torch.fx.Graph) -> None:
+                before_split(graph)
+
+            def uuid(self) -> str:
+                # The pass's effect is in the halves, which the cache key covers.
+                return "fsdpc"
+
+        def lower(half: GraphModule, *args: Any, **kwargs: Any) -> Any:
+            on_graph(half, kwargs.get("is_backward", False))
+            return compile_fx.compile_fx_inner(half, *args, **kwargs)
+
+        settings = {**inductor, "joint_custom_post_pass": BeforeSplit()}
+        return compile_fx.compile_fx(graph, inputs, lower, settings)  # type: ignore[return-value]

@@ -1,0 +1,146 @@
+"""Runs an emitted program. It is a generator, suspended wherever the model computes.
+
+The model's own forward and autograd's backward do the computing. At each layer boundary they
+move a cursor on to that layer's site, and the program issues the collectives on the way. A site
+that a rank does not reach is passed with no compute, so all ranks issue the same collectives.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fsdpc.runtime.link import Bucket, Gather, Reduce
+from fsdpc.runtime.trace import BACKWARD, FORWARD, LOSS
+from fsdpc.runtime.weight import Weight
+
+MICROBATCH, END = "microbatch", "end"
+
+
+class Stop(NamedTuple):
+    kind: str
+    label: str = ""
+    wholes: tuple[Gather, ...] = ()
+
+
+@dataclass(eq=False)
+class Program:
+    id: str  # a digest of the source, which ranks compare before they run it
+    step: Callable[[Machine, int], Iterator[Stop]]
+    weights: Mapping[str, Weight]
+    buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
+
+
+class Machine:
+    """The `rt` that emitted code calls: one method for each op of the dialect."""
+
+    def __init__(self, program: Program, reduce: Callable[[Reduce], None]) -> None:
+        self.program, self.finish_reduce = program, reduce
+        self.live: dict[Gather, None] = {}
+        self.microbatches: deque[int] = deque()
+        self.dry = False  # pass over ops without running them
+
+    def shards(self, *names: str) -> Bucket:
+        if names not in self.program.buckets:
+            self.program.buckets[names] = [self.program.weights[name] for name in names]
+        return self.program.buckets[names]
+
+    def all_gather(self, bucket: Bucket, stream: str) -> Gather:
+        gather = Gather(bucket, stream)
+        self.live[gather] = None
+        return gather if self.dry else gather.start()
+
+    def reduce_scatter(self, bucket: Bucket, stream: str) -> Reduce | None:
+        return None if self.dry else Reduce(bucket, stream).start()
+
+    def wait(self, pending: Gather | Reduce | None) -> Gather | None:
+        if isinstance(pending, Gather):
+            pending.wait()
+            return pending
+        if pending is not None:
+            self.finish_reduce(pending)
+        return None
+
+    def reshard(self, whole: Gather) -> None:
+        del self.live[whole]
+        whole.release()
+
+    def microbatch(self, index: int) -> Stop:
+        self.microbatches.append(index)
+        return Stop(MICROBATCH)
+
+    def forward(self, label: str, *wholes: Gather) -> Stop:
+        return Stop(FORWARD, label, wholes)
+
+    def loss(self, *wholes: Gather) -> Stop:
+        return Stop(LOSS, LOSS, wholes)
+
+    def backward(self, label: str, *wholes: Gather) -> Stop:
+        return Stop(BACKWARD, label, wholes)
+
+
+class Cursor:
+    """One execution of a program. Ranks next meet when it reaches a stop of the kind `until`."""
+
+    def __init__(
+        self, program: Program, count: int, until: str, reduce: Callable[[Reduce], None]
+    ) -> None:
+        self.machine = Machine(program, reduce)
+        self.stops = program.step(self.machine, count)
+        self.until = until
+        self.stop = Stop(MICROBATCH)
+        self.entered = False
+        self.advance()
+
+    @property
+    def finished(self) -> bool:
+        return self.stop.kind in (self.until, END)
+
+    def advance(self) -> None:
+        self.stop, self.entered = next(self.stops, Stop(END)), False
+
+    def finish(self) -> None:
+        while not self.finished:
+            self.advance()
+
+    def seek(self, kind: str, label: str) -> bool:
+        """Moves to the next such site of this microbatch. False if there is none."""
+        if self.stop.kind == MICROBATCH and self.machine.microbatches:
+            return False
+        # Each entry of a layer has a forward site of its own, but one backward site serves many reads.
+        fresh = not (self.entered and kind == FORWARD)
+        while not (fresh and self.stop[:2] == (kind, label)):
+            if self.finished:
+                return False
+            self.advance()
+            if self.stop.kind == MICROBATCH:
+                return False
+            fresh = True
+        self.entered = True
+        return True
+
+    def next_microbatch(self) -> int | None:
+        """The index of the loop's next iteration, even if its collectives have already run."""
+        while not self.machine.microbatches and not self.finished:
+            self.advance()
+        return self.machine.microbatches.popleft() if self.machine.microbatches else None
+
+    def whole(self, weight: Weight) -> Tensor | None:
+        for gather in self.stop.wholes:
+            if (tensor := gather.tensors.get(weight)) is not None:
+                # Only a gather that `skip_forward` began again is still in flight here.
+                gather.wait()
+                return tensor
+        return None
+
+    def skip_forward(self) -> None:
+        """Goes to the loss for free, then gathers again what the program holds there."""
+        self.machine.dry = True
+        self.finish()
+        self.machine.dry = False
+        for gather in self.machine.live:
+            gather.start()

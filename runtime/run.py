@@ -1,0 +1,227 @@
+"""One forward and its backward, or one accumulation step, following a program where it can."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from fsdpc.runtime import private
+from fsdpc.runtime.meeting import OPEN
+from fsdpc.runtime.program import END, Cursor, Program
+from fsdpc.runtime.recorder import Profiler, Recorder
+from fsdpc.runtime.trace import BACKWARD, FORWARD, LOSS, Size
+from fsdpc.runtime.weight import Weight
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.book import Book
+    from fsdpc.runtime.coordinator import Coordinator, Scope
+    from fsdpc.runtime.engine import Engine
+    from fsdpc.runtime.visit import Visit
+
+# Unusual microbatches of one step that a rank reports. More would teach the plan little.
+_MOST_REPORTS = 3
+_numbers = itertools.count()
+
+
+class Run:
+    """The autograd graph of its forward owns it, so what it keeps dies with that graph."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        book: Book | None = None,
+        program: Program | None = None,
+    ) -> None:
+        self.engine, self.book, self.program = engine, book, program
+        self.coordinator: Coordinator = engine.coordinator
+        self.sync, self.number = engine.sync, next(_numbers)
+        self.cursor: Cursor | None = None
+        self.recorder = Recorder(Size())
+        self.strayed = False  # it needed a collective that the program did not offer
+        self.reports: list[dict[str, Any]] = []
+        self.expects_backward = False
+        self.scope: Scope | None = None
+        self.tokens: dict[Engine, Tensor] = {}
+        self.open: dict[int | None, tuple[Visit, Weight]] = {}  # by the whole weight's storage
+        self.visits: list[Visit] = []  # entered and not left, outermost first
+        self.stray: Visit | None = None
+        self.borrowed: dict[Weight, Tensor] = {}
+
+    def activate(self) -> None:
+        self.scope = self.coordinator.scopes[-1]
+        self.scope.runs.append(self)
+        self.coordinator.run = self
+
+    def start_program(self, count: int, until: str) -> None:
+        assert self.program is not None
+        self.cursor = Cursor(self.program, count, until, self.coordinator.gradients.receive)
+
+    def record(self, size: Size, profile: bool) -> None:
+        streams = self.coordinator.streams
+        self.recorder = Profiler(size, streams, self.open) if profile else Recorder(size)
+        self.strayed = False
+
+    @property
+    def profiler(self) -> Profiler | None:
+        return self.recorder if isinstance(self.recorder, Profiler) else None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.recorder.pause()
+        yield
+        if self.recorder.site.kind != LOSS:
+            self.recorder.resume()
+
+    def finish_program(self) -> None:
+        if self.cursor is not None:
+            self.cursor.finish()
+
+    def enter(self, label: str, weights: Collection[Weight]) -> dict[Weight, Tensor]:
+        """A layer begins its forward. Returns its whole weights."""
+        self.end_stray()
+        self.borrowed = {}
+        self.recorder.begin(FORWARD, label)
+        reads = self.recorder.site.reads
+        reads.update(weight.id for weight in weights)
+        reads.update(weight.id for visit in self.visits for weight in visit.wholes)
+        return self._fetch(FORWARD, label, weights)
+
+    def read_again(self, label: str, weights: Collection[Weight]) -> dict[Weight, Tensor]:
+        """A layer's backward, or its recomputation, needs whole weights."""
+        site = self.recorder.site
+        if self.recorder.reach_backward(label) is not site:
+            self.borrowed = {}
+        if not all(weight in self.borrowed for weight in weights):
+            self.recorder.site.reads.update(weight.id for weight in weights)
+            self.borrowed |= self._fetch(
+                BACKWARD, label, [weight for weight in weights if weight not in self.borrowed]
+            )
+        return self.borrowed
+
+    def _fetch(self, kind: str, label: str, weights: Collection[Weight]) -> dict[Weight, Tensor]:
+        self.recorder.pause()
+        wholes = {}
+        if self.cursor is not None and self.cursor.seek(kind, label):
+            wholes = {w: whole for w in weights if (whole := self.cursor.whole(w)) is not None}
+        if len(wholes) < len(weights):
+            self.strayed = True
+            wholes |= self.coordinator.gather([w for w in weights if w not in wholes])
+        self.recorder.resume()
+        return wholes
+
+    def deposit(self, label: str, weights: Sequence[Weight], grads: list[Tensor | None]) -> None:
+        """A layer's backward has ended with these gradients of its whole weights."""
+        gradients = self.coordinator.gradients
+        gradients.syncing |= self.sync
+        self.end_stray()
+        self.borrowed = {}
+        for weight, grad in zip(weights, grads, strict=True):
+            if grad is not None:
+                weight.add_gradient(grad)
+                gradients.used[weight] = None
+        self.recorder.wrote(label, weights)
+        with self.paused():
+            if self.cursor is not None and self.cursor.seek(BACKWARD, label):
+                self.cursor.advance()
+            elif self.sync:
+                self.strayed = True
+                self.coordinator.reduce(weights)
+
+    def reach_loss(self) -> None:
+        self.end_stray()
+        self.recorder.pause()
+        self.recorder.begin(LOSS, LOSS)
+        if self.cursor is not None:
+            self.cursor.seek(LOSS, LOSS)
+
+    def leave_loss(self) -> None:
+        self.recorder.begin(BACKWARD)
+        if self.cursor is not None and self.cursor.stop.kind == LOSS:
+            self.cursor.advance()
+        self.recorder.resume()
+
+    def end_stray(self) -> None:
+        if self.stray is not None:
+            self.stray.close()
+            self.stray = None
+
+    def for_backward(self) -> Run:
+        """The run that a backward event belongs to. The first event starts the backward."""
+        coordinator = self.coordinator
+        current = coordinator.run
+        if current is self:
+            return self
+        if current is not None and current.scope is not None and not current.scope.is_backward:
+            return current  # an accumulation step, or a forward that differentiates
+        if self.scope is not None:
+            # Autograd went back and forth between two forwards. This one's program has ended.
+            if current is not None:
+                current.finish_program()
+            coordinator.run = self
+        elif private.in_backward():
+            self._start_backward()
+        return self
+
+    def _start_backward(self) -> None:
+        coordinator, subject = self.coordinator, {"what": "a backward"}
+        detail = [self.program and self.program.id, self.cursor is not None]
+        if coordinator.scopes and coordinator.scopes[-1].is_backward:
+            details = coordinator.meet(OPEN, subject, detail)
+        else:
+            details = coordinator.open(subject, detail, backward=True)
+            private.after_backward(_BackwardEnd(coordinator))
+        self.activate()
+        coordinator.gradients.syncing |= self.sync
+        self.engine.awaiting_backward.discard(self)
+        if self.program is None or details is None or any(d[0] != detail[0] for d in details):
+            self.cursor = None
+        else:
+            if not all(suspended for _, suspended in details):
+                self.start_program(1, LOSS)
+                assert self.cursor is not None
+                self.cursor.skip_forward()
+            assert self.cursor is not None
+            self.cursor.until = END
+        self.leave_loss()
+
+    def finish_trace(self) -> None:
+        """Keeps the trace for the closing meeting, if the plan has something to learn from it."""
+        unusual = self.strayed and self.program is not None and len(self.reports) < _MOST_REPORTS
+        if self.book is not None and (self.profiler is not None or unusual and self.book.is_open):
+            self.reports.append(self.book.report(self.recorder))
+        self.record(self.recorder.size, profile=False)
+
+    def take_reports(self, after_backward: bool) -> list[dict[str, Any]]:
+        if self.expects_backward and not after_backward:
+            return []
+        self.finish_trace()
+        reports, self.reports, self.book = self.reports, [], None
+        return reports
+
+    def leave(self, keep: bool) -> None:
+        """Its scope has closed. It stays suspended at the loss only if a backward may follow."""
+        self.end_stray()
+        self.scope, self.tokens, self.borrowed = None, {}, {}
+        if keep and self.expects_backward:
+            self.engine.awaiting_backward.add(self)
+        else:
+            self.cursor = self.book = None
+
+
+class _BackwardEnd:
+    """Autograd has no hook for a failed backward, but it does drop this callback uncalled."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
+        self.on_drop = weakref.finalize(self, coordinator.abandon, coordinator.scopes[-1])
+        self.on_drop.atexit = False
+
+    @private.untraced
+    def __call__(self) -> None:
+        self.on_drop.detach()
+        self.coordinator.close()

@@ -1,0 +1,175 @@
+"""Streams and events behind one interface: CUDA streams on a GPU, threads on the CPU.
+
+Note [Buffer lifetime]
+The compute stream is the caller's: the current CUDA stream, or the calling thread.
+
+1. A job starts after everything that the compute stream was given before `submit`.
+2. A buffer that both compute and a job touch is allocated on the compute stream before `submit`,
+   and the job's closure keeps it alive until the compute stream has waited for the job's event.
+   The allocator therefore never hands it to compute while the job may use it.
+3. A buffer that only the job touches is allocated and freed inside it, on its own stream.
+
+So nothing needs `record_stream`, and memory is reused in stream order however far the host is
+ahead. Jobs take turns on the link in the order of submission, which is the same on every rank.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+# A job sends and receives inside `with turn:`, and does its local work outside.
+Job = Callable[[AbstractContextManager[None]], None]
+
+# The host blocks rather than have more jobs than this unfinished.
+MAX_JOBS_IN_FLIGHT = 32
+
+
+class Event(Protocol):
+    def wait(self) -> None:
+        """Makes the compute stream wait for the job."""
+
+
+class Streams(Protocol):
+    def submit(self, stream: str, job: Job) -> Event: ...
+
+    def mark(self) -> Any:
+        """A point in the compute stream's time."""
+
+    def seconds(self, start: Any, end: Any) -> float: ...
+
+
+def streams_for(device: torch.device) -> Streams:
+    return CudaStreams(device) if device.type == "cuda" else CpuStreams()
+
+
+class CudaEvent:
+    def __init__(self, event: torch.cuda.Event, job: Job) -> None:
+        self.event = event
+        self.job: Job | None = job
+
+    def wait(self) -> None:
+        if self.job is not None:
+            self.event.wait()
+            self.job = None
+
+    # A forward that no backward follows drops its prefetches. Rule 2 still has to hold.
+    __del__ = wait
+
+
+class CudaStreams:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.streams: dict[str, torch.cuda.Stream] = {}
+        self.link: torch.cuda.Event | None = None
+        self.unfinished: deque[torch.cuda.Event] = deque()
+
+    def submit(self, stream: str, job: Job) -> Event:
+        if stream not in self.streams:
+            self.streams[stream] = torch.cuda.Stream(self.device, priority=-1)
+        side, compute = self.streams[stream], torch.cuda.current_stream(self.device)
+        if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
+            self.unfinished.popleft().synchronize()
+        side.wait_stream(compute)
+        torch.cuda.set_stream(side)
+        try:
+            with torch.no_grad():
+                job(self._turn(side))
+        finally:
+            torch.cuda.set_stream(compute)
+            self.unfinished.append(side.record_event())
+            done = CudaEvent(self.unfinished[-1], job)
+        return done
+
+    @contextlib.contextmanager
+    def _turn(self, side: torch.cuda.Stream) -> Iterator[None]:
+        if self.link is not None:
+            side.wait_event(self.link)
+        yield
+        self.link = side.record_event()
+
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+class CpuEvent:
+    def __init__(self, job: Job, previous: threading.Event | None) -> None:
+        self.job: Job | None = job
+        self.previous = previous
+        self.off_link, self.done = threading.Event(), threading.Event()
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            assert self.job is not None
+            # Only this mode may write to buffers that were allocated in any mode.
+            with torch.inference_mode():
+                self.job(self._turn())
+        except BaseException as error:
+            self.error = error
+        self.job = None
+        self.off_link.set()
+        self.done.set()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self.previous is not None:
+            self.previous.wait()
+        yield
+        self.off_link.set()
+
+    def wait(self) -> None:
+        self.done.wait()
+        if self.error is not None:
+            raise self.error
+
+
+class CpuStreams:
+    def __init__(self) -> None:
+        self.queues: dict[str, queue.SimpleQueue[CpuEvent | None]] = {}
+        self.unfinished: deque[CpuEvent] = deque()
+
+    def submit(self, stream: str, job: Job) -> Event:
+        if stream not in self.queues:
+            jobs = self.queues[stream] = queue.SimpleQueue()
+            # A daemon, so that a job stuck on a dead peer cannot keep the process alive.
+            thread = threading.Thread(None, _serve, f"fsdpc-{stream}", (jobs,), daemon=True)
+            thread.start()
+            atexit.register(_stop, jobs, thread)
+        if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
+            self.unfinished.popleft().done.wait()
+        event = CpuEvent(job, self.unfinished[-1].off_link if self.unfinished else None)
+        self.unfinished.append(event)
+        self.queues[stream].put(event)
+        return event
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+
+def _serve(jobs: queue.SimpleQueue[CpuEvent | None]) -> None:
+    while (event := jobs.get()) is not None:
+        event.run()
+
+
+def _stop(jobs: queue.SimpleQueue[CpuEvent | None], thread: threading.Thread) -> None:
+    jobs.put(None)
+    thread.join(timeout=2)

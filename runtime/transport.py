@@ -1,0 +1,142 @@
+"""How a bucket's bytes cross the link. Each method is one job of a stream.
+
+A whole tensor here is padded to a multiple of the group's size, and viewed as one row per rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdpc.runtime import private
+
+Turn = AbstractContextManager[None]
+
+# torch 2.13 renamed these.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Transport:
+    # Scratch memory of a running job, as a multiple of its whole bucket.
+    gather_scratch: float
+    reduce_scratch: float
+    cast_scratch: float  # more, if gradients are not in the reduce dtype
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    def gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], turn: Turn) -> None:
+        """Fills `wholes`, casting to their dtype. A flat shard may be shorter than its row."""
+        raise NotImplementedError
+
+    def reduce(self, gradients: Sequence[Tensor], out: Tensor, scale: float, turn: Turn) -> None:
+        """Writes this rank's rows of `scale` times the sum over ranks into the flat `out`."""
+        raise NotImplementedError
+
+
+class PackedTransport(Transport):
+    """One flat collective per bucket, with the copies on the job's stream. Made for NCCL."""
+
+    gather_scratch = reduce_scratch = 1.0
+    cast_scratch = 0.0
+
+    def gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], turn: Turn) -> None:
+        widths = [whole.shape[1] for whole in wholes]
+        packed = wholes[0].new_empty(self.size, sum(widths))
+        mine = packed[self.rank]
+        _fill(mine.split_with_sizes(widths), shards)
+        with turn:
+            _all_gather(_as_bytes(packed.view(-1)), _as_bytes(mine), self.group)
+        torch.split_with_sizes_copy(packed, widths, dim=1, out=list(wholes))
+
+    def reduce(self, gradients: Sequence[Tensor], out: Tensor, scale: float, turn: Turn) -> None:
+        packed = out.new_empty(self.size, out.numel())
+        if any(gradient.dtype != gradients[0].dtype for gradient in gradients):
+            gradients = [gradient.to(out.dtype) for gradient in gradients]
+        private.interleave(gradients, self.size, packed)
+        if early := _may_overflow(out):
+            packed.mul_(scale)
+        with turn:
+            _reduce_scatter(out, packed.view(-1), group=self.group)
+        if not early and scale != 1:
+            out.mul_(scale)
+
+
+class DirectTransport(Transport):
+    """One batch of sends and receives per bucket, straight between the tensors. Made for gloo.
+
+    gloo's own all-gather copies twice, and its reduce-scatter sends twice the necessary bytes.
+    """
+
+    gather_scratch, cast_scratch = 0.0, 1.0
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.reduce_scratch = max(self.size - 2, 0) / self.size
+
+    def gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], turn: Turn) -> None:
+        rows = [whole.unbind() for whole in wholes]
+        _fill([row[self.rank] for row in rows], shards)
+        self._swap([(peer, row[self.rank], row[peer]) for row in rows for peer in self.peers], turn)
+
+    def reduce(self, gradients: Sequence[Tensor], out: Tensor, scale: float, turn: Turn) -> None:
+        early = _may_overflow(out)
+        rows = [self._rows(each * scale if early else each, out.dtype) for each in gradients]
+        widths = [row[0].numel() for row in rows]
+        inboxes = [out, *(torch.empty_like(out) for _ in self.peers[1:])]
+        self._swap(
+            [
+                (peer, row[peer], part)
+                for peer, inbox in zip(self.peers, inboxes, strict=False)
+                for row, part in zip(rows, inbox.split_with_sizes(widths), strict=True)
+            ],
+            turn,
+        )
+        combine = private.add_each if self.peers else private.copy_each
+        combine(out.split_with_sizes(widths), [row[self.rank] for row in rows])
+        for inbox in inboxes[1:]:
+            out.add_(inbox)
+        if not early and scale != 1:
+            out.mul_(scale)
+
+    def _rows(self, gradient: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+        if short := -len(gradient) % self.size:
+            gradient = torch.cat([gradient, gradient.new_zeros(short, *gradient.shape[1:])])
+        flat = gradient.to(dtype).contiguous()
+        return flat.view(self.size, flat.numel() // self.size).unbind()
+
+    def _swap(self, messages: Sequence[tuple[int, Tensor, Tensor]], turn: Turn) -> None:
+        messages = [message for message in messages if message[1].numel()]
+        with turn:
+            works = [self.group.recv([inbox], peer, 0) for peer, _, inbox in messages]
+            works += [self.group.send([outbox], peer, 0) for peer, outbox, _ in messages]
+            for work in works:
+                work.wait()
+
+
+def transport_for(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    direct = device.type == "cpu" and "gloo" in dist.get_backend_config(group)
+    return DirectTransport(group) if direct else PackedTransport(group)
+
+
+def _fill(rows: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
+    targets = [
+        row if row.numel() == shard.numel() else row[: shard.numel()]
+        for row, shard in zip(rows, shards, strict=True)
+    ]
+    private.copy_each(targets, list(shards), non_blocking=True)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Backends lack some dtypes, and a gather does no arithmetic."""
+    return tensor.view(torch.uint8)
+
+
+def _may_overflow(total: Tensor) -> bool:
+    return total.dtype == torch.float16

@@ -1,0 +1,241 @@
+"""Ties one call of a layer into autograd: its weights' gradients, and what backward saves.
+
+Autograd never keeps a whole weight. When an op saves a weight, a view of one or its autocast
+copy, a note is kept in its place, and backward rebuilds the tensor from a new gather. So a
+reshard frees the memory, and whichever node runs first, the weights it reads are there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fsdpc.runtime import private
+from fsdpc.runtime.run import Run
+from fsdpc.runtime.weight import Weight
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.engine import Engine
+
+
+class Visit:
+    def __init__(self, run: Run, engine: Engine, label: str, weights: Sequence[Weight]) -> None:
+        self.run, self.engine, self.label = run, engine, label
+        self.saved: dict[Weight, None] = {}
+        recomputing = private.in_backward()
+        if not weights:
+            gathered = {}
+        else:
+            gathered = (run.read_again if recomputing else run.enter)(label, weights)
+        self.wholes = {weight: gathered[weight] for weight in weights}
+        trainable = [weight for weight in weights if weight.trainable]
+        if trainable and torch.is_grad_enabled():
+            token = _ANCHOR if recomputing else _token(run, engine)
+            attached = _Attach.apply(token, self, trainable)
+            self.wholes.update(zip(trainable, attached, strict=True))
+        self.versions = [private.version(whole) for whole in self.wholes.values()]
+        for weight, whole in self.wholes.items():
+            run.open[private.storage_id(whole)] = (self, weight)
+
+    def close(self) -> None:
+        for whole in self.wholes.values():
+            self.run.open.pop(private.storage_id(whole), None)
+        self.wholes = {}
+
+    def check_unchanged(self) -> None:
+        """A write to a whole weight would be lost at the reshard."""
+        # A write through `.data` leaves no mark, so a profiled call compares the values too.
+        thorough = self.run.profiler is not None and self.run.program is None
+        for (weight, whole), version in zip(self.wholes.items(), self.versions, strict=True):
+            if private.version(whole) != version or thorough and not weight.matches(whole):
+                raise RuntimeError(
+                    f"The forward of {self.label!r} changed the parameter {weight.name} in "
+                    "place, but it only has a gathered copy. Register the tensor as a buffer, "
+                    "or change it outside forward, under torch.no_grad()."
+                )
+
+
+def read_stray(engine: Engine, weight: Weight) -> Tensor:
+    """The whole of a weight that is used outside the module that owns it."""
+    run = engine.coordinator.run
+    if private.in_backward():
+        run = engine.backward_run()
+    elif run is None:
+        visit = Visit(Run(engine), engine, weight.name, [weight])
+        whole = visit.wholes[weight]
+        visit.close()
+        visit.run.tokens = {}
+        return whole
+    for visit in (*run.visits, run.stray):
+        if visit is not None and weight in visit.wholes:
+            if visit.wholes[weight].requires_grad == (weight.trainable and torch.is_grad_enabled()):
+                return visit.wholes[weight]
+    run.end_stray()
+    run.stray = Visit(run, engine, weight.label, [weight])
+    return run.stray.wholes[weight]
+
+
+# Every layer's node leads here. Autograd runs it only in a backward that fills every `.grad`.
+with torch.inference_mode(False), torch.enable_grad():
+    _ANCHOR = torch.zeros((), requires_grad=True, device="cpu")
+    _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
+
+
+def _token(run: Run, engine: Engine) -> Tensor:
+    if engine not in run.tokens:
+        weights = [weight for weight in engine.weights if weight.trainable]
+        with private.no_torch_function():
+            run.tokens[engine] = _Collect.apply(_ANCHOR, run, weights, *(w.param for w in weights))
+    return run.tokens[engine]
+
+
+class _Collect(torch.autograd.Function):
+    """Gives the parameters their edges in the graph, and runs after all layers.
+
+    Gradients normally go straight to `.grad`. They come through here when autograd has more to
+    do: run hooks, return them from `autograd.grad`, or keep only those of `inputs=`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, run: Run, weights: list[Weight], *_: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.run, ctx.weights = run, weights
+        return torch.empty(0, device=run.coordinator.device)
+
+    @staticmethod
+    @private.untraced
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        run, weights = ctx.run.for_backward(), ctx.weights
+        with private.no_torch_function():
+            hooked = any(private.has_gradient_hooks(weight.param) for weight in weights)
+        if not (
+            run.coordinator.gradients.selective or hooked and run.sync and run.expects_backward
+        ):
+            return (None,) * (3 + len(weights))
+        run.coordinator.settle()
+        return None, None, None, *(weight.take_reduced() for weight in weights)
+
+
+class _Attach(torch.autograd.Function):
+    """Made just before the layer's own nodes, so autograd runs it just after them."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, visit: Visit, weights: list[Weight]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.visit, ctx.weights = visit, weights
+        return tuple(visit.wholes[weight].detach() for weight in weights)
+
+    @staticmethod
+    @private.untraced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
+        run, label = ctx.visit.run.for_backward(), ctx.visit.label
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"create_graph=True reached the sharded weights of {label!r}, whose gradients "
+                "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
+            )
+        if not private.will_run(_ANCHOR_NODE):
+            run.coordinator.gradients.selective = True
+            if not run.sync or any(weight.placeholder for weight in ctx.weights):
+                raise RuntimeError(
+                    f"The gradients of {label!r} were asked for by name while no_sync() is "
+                    "accumulating them. Finish the accumulation with a plain backward() first."
+                )
+        run.deposit(label, ctx.weights, list(grads))
+        return None, None, None
+
+
+class _SavedWeight:
+    __slots__ = ("visit", "weight", "version", "dtype", "geometry")
+
+    def __init__(self, visit: Visit, weight: Weight, tensor: Tensor) -> None:
+        self.visit, self.weight, self.dtype = visit, weight, tensor.dtype
+        self.version = weight.version()
+        self.geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        visit.saved[weight] = None
+
+    def rebuild(self) -> Tensor:
+        visit, weight = self.visit, self.weight
+        if weight.version() != self.version:
+            raise RuntimeError(_MODIFIED.format(f"the parameter {weight.name}"))
+        whole = visit.run.for_backward().read_again(visit.label, visit.saved)[weight]
+        return whole.to(self.dtype).as_strided(*self.geometry)
+
+
+_MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace "
+    "operation: {} changed between forward and backward. Change it after backward, or on a clone."
+)
+
+
+class SavedTensors:
+    """Saved-tensor hooks that take the weights, and pass the rest to the hooks that were there.
+
+    Below a checkpoint's hooks they take only the weights of `visit`, because recomputation has
+    to pass on exactly the same tensors.
+    """
+
+    def __init__(self, run: Run, visit: Visit | None, outer: private.Hooks | None) -> None:
+        self.run, self.visit, self.outer = run, visit, outer
+
+    @staticmethod
+    def push(run: Run, visit: Visit | None) -> bool:
+        """False if these hooks are in force already, and there is nothing to pop."""
+        outer = private.saved_tensor_hooks()
+        current = getattr(outer and outer[0], "__self__", None)
+        if isinstance(current, SavedTensors) and current.run is run:
+            if current.visit is None:
+                return False
+            outer = current.outer
+        hooks = SavedTensors(run, visit, outer)
+        private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
+        return True
+
+    @private.untraced
+    def pack(self, tensor: Tensor) -> Any:
+        run = self.run
+        owner = run.open.get(private.storage_id(tensor))
+        if owner is not None and (tensor.dtype != owner[1].compute_dtype or tensor.is_complex()):
+            owner = None
+        elif owner is None and tensor.dtype.itemsize == 2:
+            owner = _source_of_cast(tensor)
+        profiler = run.profiler
+        if owner is not None and self.visit in (None, owner[0]):
+            if profiler is not None:
+                profiler.saved(None)
+            return _SavedWeight(*owner, tensor)
+        if profiler is not None:
+            profiler.saved(tensor)
+        if self.outer is not None:
+            return self.outer[0](tensor)
+        # Hooks switch off autograd's own check for in-place changes.
+        return tensor.detach(), private.version(tensor)
+
+    @private.untraced
+    def unpack(self, saved: Any) -> Tensor:
+        if type(saved) is _SavedWeight:
+            return saved.rebuild()
+        if self.outer is not None:
+            return self.outer[1](saved)
+        tensor, version = saved
+        if private.version(tensor) != version:
+            raise RuntimeError(_MODIFIED.format(f"a saved tensor of shape {list(tensor.shape)}"))
+        return tensor
+
+
+def _source_of_cast(tensor: Tensor) -> tuple[Visit, Weight] | None:
+    """The weight that `tensor` is a low-precision copy of, or a view of such a copy."""
+    base = private.view_base(tensor)
+    node = base.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or private.version(base):
+        return None
+    source: Any
+    source, index = node.next_functions[0]
+    visit = getattr(source, "visit", None)
+    if not isinstance(visit, Visit) or not base.is_contiguous():
+        return None
+    weight = source.weights[index]
+    return (visit, weight) if base.device == weight.link.device else None
