@@ -81,16 +81,16 @@ class Region:
         return outputs
 
     def _watch_backward(self, node: Any, profiler: Profiler, sizes: dict[Any, int]) -> None:
-        before = [0]
+        before = [0, 0]
 
         @private.untraced
         def start(_: Any) -> None:
-            before[0] = profiler.live
-            profiler.compiled |= True not in self.footprints  # backward compiles at its first run
+            before[:] = profiler.live, len(self.footprints)
 
         @private.untraced
         def end(*_: Any) -> None:
             profiler.reach(before[0] + self._peak(True, sizes))
+            profiler.compiled |= len(self.footprints) > before[1]  # it compiles at its first run
 
         node.register_prehook(start)
         node.register_hook(end)
