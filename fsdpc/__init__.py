@@ -1,7 +1,8 @@
 """Fully sharded data parallelism in one line: `torch.compile(model, backend="fsdpc")`."""
 
 import fsdpc.compiler.backend  # noqa: F401  (registers the backend)
+from fsdpc import microbatches
 from fsdpc.accumulation import forward_backward
 from fsdpc.compiler.explain import explain
 
-__all__ = ["explain", "forward_backward"]
+__all__ = ["explain", "forward_backward", "microbatches"]

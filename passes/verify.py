@@ -119,7 +119,6 @@ class _Machine:
                 if handler is None:
                     raise InvalidIR(f"{op.location}: {op.name} cannot appear in a step")
                 handler(op)
-                self.check(op, self.used + self.activations)
 
     def check(self, op: Op, live: int) -> None:
         # A plan for one microbatch is right for more, but a second finds the first's gradients.
@@ -174,6 +173,7 @@ class _Machine:
         buffer = self.buffers[op.result] = _Buffer(op, op.operands[0], size)
         self.open[buffer] = None
         self.used += size
+        self.check(op, self.used + self.activations)
 
     def free(self, buffer: _Buffer) -> None:
         buffer.state = "freed"

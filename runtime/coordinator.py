@@ -82,6 +82,10 @@ class Coordinator:
                 self._give_up(error)
                 raise
 
+    def share(self, what: str, value: Any) -> list[Any]:
+        """Every rank's `value`, from outside any scope."""
+        return self.meet(OPEN, {"what": what}, value) or [value]
+
     def _give_up(self, error: BaseException) -> None:
         if self.channel.group is not None and self.failure is None:
             self.failure = f"an earlier {type(error).__name__} ({str(error)[:300]})"

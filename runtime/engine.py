@@ -70,6 +70,7 @@ class Engine:
         self.sync = True
         self.compiling = self.trained_compiled = False
         self.books: dict[str, Book] = {}
+        self.losses: dict[object, int] = {}
         self.latest: Book | None = None
         self.awaiting_backward: weakref.WeakSet[Run] = weakref.WeakSet()
         self.optimizer_spans: dict[int, tuple[Any, Any]] = {}
@@ -94,6 +95,10 @@ class Engine:
         if key not in self.books:
             self.books[key] = Book(self, key)
         return self.books[key]
+
+    def number_loss(self, identity: object) -> int:
+        """Ranks know a loss function by the order in which they first saw it."""
+        return self.losses.setdefault(identity, len(self.losses) + 1)
 
     def runs_compiled(self) -> bool:
         return self.compiling or (self.trained_compiled and private.in_backward())

@@ -28,7 +28,7 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
     for index, reduce in enumerate(reduces if problem.sync else ()):
         ready[reduce.last + 1].append(index)
     queued = [sum(buckets[reduces[i].bucket].reduce_seconds for i in each) for each in ready]
-    extra = [max(flying - kept, 0) for _, flying, kept in blocking.gradient_costs]
+    extra = blocking.flight_costs
     flying: deque[tuple[int, float]] = deque()
     done = [0.0] * len(gathers)
     now = link = 0.0
@@ -157,8 +157,8 @@ def loosen(schedule: Schedule) -> Schedule:
     free = [schedule.peak - used for used in schedule.memory]
     reduces = list(schedule.reduces)
     for _ in range(_SLACK_SITES):
-        for index, (_, flying, kept) in enumerate(schedule.gradient_costs):
-            reduce, extra = reduces[index], max(flying - kept, 0)
+        for index, extra in enumerate(schedule.flight_costs):
+            reduce = reduces[index]
             slots = slice(2 * reduce.wait + 1, 2 * reduce.wait + 3)
             if reduce.wait < latest_wait(problem, reduce) and min(free[slots]) >= extra:
                 free[slots] = [each - extra for each in free[slots]]

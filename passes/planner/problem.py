@@ -163,6 +163,14 @@ class Schedule:
             result.append((held, flying, bucket.shard_gradient if first else 0))
         return result
 
+    @cached_property
+    def flight_costs(self) -> list[int]:
+        """What it adds, at most, to wait later for each reduction."""
+        looped = self.problem.copies > 1
+        return [
+            flying if looped else max(flying - kept, 0) for _, flying, kept in self.gradient_costs
+        ]
+
     def changes(self) -> dict[str, list[int]]:
         """How each kind of memory changes from the slot before."""
         problem = self.problem
@@ -180,7 +188,9 @@ class Schedule:
             if problem.sync:
                 held[2 * reduce.last + 2] += flying - size
                 held[2 * reduce.wait + 1] -= flying
-                shards[2 * reduce.wait + 1] += kept
+                # The body's second trip has from its start whatever the first trip delivered.
+                repeated = problem.copies > 1 and reduce.last < 2 * problem.period
+                shards[2 * min(reduce.wait, problem.period if repeated else end) + 1] += kept
             else:
                 shards[end - 1] += kept
         return {"gathered weights": weights, "whole gradients": held, "gradients": shards}

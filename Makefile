@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/ready
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/ready
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+$(VENV)/ready: pyproject.toml scripts/install-torch
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	scripts/install-torch $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

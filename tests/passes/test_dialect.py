@@ -1,0 +1,40 @@
+import pytest
+
+from fsdpc.passes.costs import ELEMENTS, Costs, evaluate, symbolic
+from fsdpc.passes.mlir import InvalidIR, Step
+from tests import ir
+
+
+def test_text_round_trips():
+    text = ir.parse(ir.TWO_LAYERS).text()
+    assert Step.parse(text).text() == text
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%p = all_gather %sa; forward a %p", "gathering"),
+        ("%p = all_gather %sa; wait %p", "has a result for a gather"),
+        ("%r = reduce_scatter %sa; %w = wait %r", "none for a reduce-scatter"),
+        ("reshard %sa", "whole"),
+        ("%s = bucket %sa; %st = bucket %s", "results of fsdp.weight"),
+    ],
+)
+def test_ill_typed_ops_do_not_verify(body, message):
+    with pytest.raises(InvalidIR, match=message):
+        ir.parse(body)
+
+
+def test_removing_an_op_that_is_still_used_is_an_error():
+    step = ir.parse("%p = all_gather %sa; %w = wait %p")
+    del step.body[1]
+    with pytest.raises(InvalidIR, match="removed op"):
+        step.commit()
+
+
+def test_costs_are_expressions_of_the_input_size():
+    step = ir.parse('forward a %sa {peak = "6*N/4 + 10"}', elements=8)
+    assert Costs.of(step).at_site(step.body[1], "peak") == 22
+    assert symbolic("6*N/4 + 10") == 3 * ELEMENTS / 2 + 10
+    with pytest.raises(InvalidIR, match="not arithmetic"):
+        evaluate("print(1)", N=1)

@@ -1,0 +1,128 @@
+"""The planner, through the whole pipeline. The verifier runs on every plan here."""
+
+import random
+
+import pytest
+
+from fsdpc.compiler.emitter import emit
+from fsdpc.passes.costs import MICROBATCHES, evaluate, symbolic
+from fsdpc.passes.forecast import Forecast, MemoryBudgetError
+from fsdpc.passes.pipeline import run_passes
+from tests import ir
+
+# A layer takes as long to send as its forward takes to compute.
+SLOW = dict(gather_seconds_per_byte=0.01, reduce_seconds_per_byte=0.01)
+
+
+def plan(layers=6, **costs):
+    step = run_passes(ir.chain(layers, **(SLOW | costs)))
+    forecast, count = Forecast.of(step), costs.get("microbatches", 1)
+    wire = evaluate(forecast.wire, M=count) / (layers * 100)
+    return step, forecast.peak, evaluate(forecast.seconds, M=count), wire
+
+
+def least(**costs):
+    with pytest.raises(MemoryBudgetError) as info:
+        plan(budget=1, **costs)
+    return info.value.least
+
+
+def test_ample_memory_gathers_once_and_hides_all_but_the_ends():
+    _, _, seconds, wire = plan()
+    assert wire == 2 and seconds == pytest.approx(18 + 2, abs=0.01)
+
+
+def test_min_overlaps_and_a_smaller_budget_does_not():
+    _, peak, seconds, _ = plan(goal="min")
+    _, tight_peak, tight_seconds, _ = plan(budget=least())
+    assert tight_peak < peak < plan()[1]
+    assert seconds < 21.1 < tight_seconds
+
+
+@pytest.mark.parametrize("microbatches", [1, 8])
+def test_more_memory_is_never_slower(microbatches):
+    low = least(microbatches=microbatches)
+    plans = [
+        plan(budget=budget, microbatches=microbatches) for budget in range(low, low + 1300, 100)
+    ]
+    assert all(peak <= low + 100 * index for index, (_, peak, *_) in enumerate(plans))
+    for (*_, slower, _), (*_, faster, _) in zip(plans, plans[1:], strict=False):
+        assert faster <= 1.02 * slower
+    assert plans[-1][3] == 2
+
+
+def test_the_error_gives_the_least_budget_and_its_parts():
+    costs = dict(shards=300, optimizer=600)
+    with pytest.raises(
+        MemoryBudgetError, match="least that would do is 1700 bytes.*optimizer state 600 B"
+    ):
+        plan(budget=1699, **costs)
+    assert plan(budget=1700, **costs)[1] == 1700
+
+
+def test_auto_never_refuses():
+    assert plan(goal="auto", budget=1)[1] == least()
+
+
+def test_the_optimizer_step_has_a_peak_of_its_own():
+    assert plan(optimizer_step=5000)[1] == 5000 + 6 * 50
+
+
+def test_the_loop_is_empty_of_collectives_when_memory_allows():
+    step, *_ = plan(microbatches=4)
+    assert "gather" not in ir.outline(step.body) and "reduce" not in ir.outline(step.body)
+    assert "forward(l0) " in ir.outline(step.before).rpartition("wait(l5)")[0]  # it still overlaps
+    forecast = Forecast.of(step)
+    assert symbolic(forecast.wire) == 1200
+    assert symbolic(forecast.seconds).diff(MICROBATCHES) == pytest.approx(18)
+    assert "for i in range(1, (microbatches - 1)):" in emit(step)
+
+
+def random_step(chance, **costs):
+    """Layers that share, repeat, are frozen, or whose backward reads nothing."""
+    names = [f"x{index}" for index in range(chance.randint(1, 8))]
+    weights = " ".join(f"{name}:{chance.choice([2, 40, 100, 100, 900])}" for name in names)
+    calls = [
+        chance.sample(names, min(chance.randint(1, 2), len(names)))
+        for _ in range(chance.randint(1, 7))
+    ]
+
+    def cost():
+        live = chance.randrange(500)
+        return f"{{seconds = {chance.random():e}, live = {live}, peak = {live + chance.randrange(300)}}}"
+
+    def shards(call, share=1.0):
+        return " ".join(f"%s{name}" for name in call if chance.random() < share)
+
+    sites = [f"forward c{index} {shards(call)} {cost()}" for index, call in enumerate(calls)]
+    sites.append(f"loss {cost()}")
+    for index, call in reversed(list(enumerate(calls))):
+        writes = shards(call) if chance.random() < 0.8 else ""
+        sites.append(f"backward c{index} {shards(call, 0.8)} -> {writes} {cost()}")
+    return ir.parse(";".join(sites), weights, **costs)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_steps_verify(seed):
+    chance = random.Random(seed)
+    costs = dict(
+        ranks=chance.choice([1, 2, 5]),
+        microbatches=chance.choice([1, 2, 9]),
+        sync=chance.random() < 0.85,
+        holding=chance.random() < 0.2,
+        gradients=chance.choice([0, 50]),
+        other_calls=chance.choice([0, 0, 1]),
+        gather_latency=chance.choice([1e-5, 0.05]),
+        gather_seconds_per_byte=10 ** chance.uniform(-4, -1.5),
+        reduce_seconds_per_byte=10 ** chance.uniform(-4, -1.5),
+        gather_scratch=chance.choice([0.0, 1.0]),
+        reduce_scratch=chance.choice([0.0, 1.0]),
+    )
+    with pytest.raises(MemoryBudgetError) as info:
+        run_passes(random_step(random.Random(seed), budget=1, **costs))
+    for extra in (0, chance.randrange(400), chance.randrange(3000)):
+        budget = info.value.least + extra
+        step = run_passes(random_step(random.Random(seed), budget=budget, **costs))
+        assert Forecast.of(step).peak <= budget
+        compile(emit(step), "step.py", "exec")
+    run_passes(random_step(random.Random(seed), goal="min", **costs))

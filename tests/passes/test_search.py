@@ -1,0 +1,68 @@
+"""The search against enumeration."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from fsdpc.passes.planner.place import latest_wait
+from fsdpc.passes.planner.problem import Bucket, Problem, Site
+from fsdpc.passes.planner.search import search
+
+
+def random_problem(seed, layers=3):
+    chance = random.Random(seed)
+    sizes = [chance.choice([20, 60, 100, 100, 200]) for _ in range(layers)]
+    rate = 10 ** chance.uniform(-2.7, -1.5)
+    buckets = [Bucket(n, n, n, n // 2, 0.02 + n * rate, 0.02 + n * rate) for n in sizes]
+    times = [chance.uniform(0.2, 1.5) for _ in sizes]
+    live = [0, *itertools.accumulate(chance.randrange(20, 200) for _ in sizes)]
+    sites = [Site(times[i], live[i + 1], live[i + 1], (i,)) for i in range(layers)]
+    sites += [
+        Site(2 * times[i], live[i + 1] + sizes[i], live[i], (i,) if i or seed % 2 else (), (i,))
+        for i in reversed(range(layers))
+    ]
+    problem = Problem(buckets, sites)
+    return problem, problem.blocking([]).peak + chance.randrange(sum(sizes))
+
+
+def best_seconds(problem, budget):
+    """Tries every set of kept weights, every start of every gather, and every wait."""
+    best = float("inf")
+
+    def extend(schedule, index):
+        nonlocal best
+        # Starting earlier or waiting later only ever adds memory.
+        if schedule.peak > budget:
+            return False
+        gathers, reduces = schedule.gathers, schedule.reduces
+        if index == len(gathers) + len(reduces):
+            best = min(best, schedule.seconds)
+            return True
+        if index < len(gathers):
+            slots = range(gathers[index].slot, 0, -1)
+            field, at, choices = "gathers", index, [gathers[index]._replace(slot=s) for s in slots]
+        else:
+            reduce = reduces[at := index - len(gathers)]
+            waits = range(reduce.wait, latest_wait(problem, reduce) + 1)
+            field, choices = "reduces", [reduce._replace(wait=wait) for wait in waits]
+        for choice in choices:
+            items = list(getattr(schedule, field))
+            items[at] = choice
+            if not extend(replace(schedule, **{field: items}), index + 1):
+                break
+        return True
+
+    for size in range(len(problem.joins) + 1):
+        for joins in itertools.combinations(problem.joins, size):
+            extend(problem.blocking(joins), 0)
+    return best
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_within_two_percent_of_the_best(seed):
+    problem, budget = random_problem(seed)
+    schedule = search(problem, budget)
+    assert schedule.peak <= budget
+    assert schedule.seconds <= 1.02 * best_seconds(problem, budget)

@@ -1,0 +1,47 @@
+import pytest
+
+from fsdpc.passes.assign_streams import AssignStreams
+from fsdpc.passes.verify import BrokenRule, Verify
+from tests import ir
+
+GATHER = "%p = all_gather %sa; %w = wait %p;"
+READ = GATHER + "forward a %w; reshard %w;"
+REDUCE = "%r = reduce_scatter %sa; wait %r;"
+GOOD = READ + "loss; backward a -> %sa;" + REDUCE
+
+
+def test_a_good_step_passes_unchanged():
+    step = ir.run(ir.parse(GOOD, budget=200), AssignStreams())
+    assert ir.run(step, Verify()).text() == step.text()
+
+
+@pytest.mark.parametrize(
+    ("rule", "step"),
+    [
+        ("use-before-wait", dict(body="forward a %sa")),
+        ("use-after-reshard", dict(body=READ + "backward a %w")),
+        ("use-after-reshard", dict(body=READ + "reshard %w")),
+        # Only a second trip round the loop shows this one.
+        ("use-after-reshard", dict(body="forward a %w; reshard %w", before=GATHER)),
+        ("stream-race", dict(body="%p = all_gather %sa")),
+        ("stream-race", dict(body="backward a -> %sa; %r = reduce_scatter %sa")),
+        ("stream-race", dict(body=READ + "%w1 = wait %p")),
+        ("stream-race", dict(body="backward a -> %sa; %r = reduce_scatter %sa; loss; wait %r")),
+        ("leak", dict(body=GATHER + "forward a %w")),
+        ("reduce-once", dict(body="backward a -> %sa")),
+        ("reduce-once", dict(body=GOOD + "%r1 = reduce_scatter %sa; wait %r1")),
+        ("reduce-once", dict(body=REDUCE + "backward a -> %sa")),
+        ("microbatches", dict(body=GOOD, after="microbatch %c0")),
+        ("budget", dict(body=GOOD, budget=149)),
+        ("budget", dict(body=GATHER + "forward a %w {peak = 60}; reshard %w", budget=159)),
+        ("budget", dict(body=GOOD, budget=200, optimizer_step=151)),
+    ],
+)
+def test_each_rule(rule, step):
+    with pytest.raises(BrokenRule, match=rf"\[{rule}\]"):
+        ir.run(ir.parse(**step), AssignStreams(), Verify())
+
+
+def test_a_collective_needs_a_stream():
+    with pytest.raises(BrokenRule, match="names no stream"):
+        ir.run(ir.parse(GOOD), Verify())

@@ -1,0 +1,105 @@
+"""Each distinct layer compiles once."""
+
+import functools
+
+import pytest
+import torch
+
+from tests import models
+from tests.oracle import Pair
+from tests.ranks import DEVICE
+
+
+def counts(pair):
+    regions = pair.engine.compiler.capture.regions
+    return regions.graphs, regions.compiled
+
+
+def deep(block, depth):
+    return models.Net(block, depth), models.square_loss
+
+
+def count_for(build):
+    return counts(Pair(build).train(steps=2, atol=1e-4))
+
+
+@pytest.mark.parametrize("block", [models.Block, models.BrokenBlock])
+def test_depth_adds_no_graph(ranks, block):
+    shallow, deeper = (ranks(1).run(count_for, functools.partial(deep, block, n)) for n in (4, 12))
+    assert shallow == deeper
+
+
+class Indexed(models.Block):
+    def forward(self, x, scales):
+        return super().forward(x) * scales[self.index]
+
+
+class Indexing(models.Net):
+    """Each layer reads its own index, as one with a KV cache does."""
+
+    def __init__(self):
+        super().__init__(Indexed, depth=10)
+        for index, block in enumerate(self.blocks):
+            block.index = index
+
+    def forward(self, x):
+        scales = [torch.tensor(1 - index / 50, device=DEVICE) for index in range(10)]
+        for block in self.blocks:
+            x = block(x, scales)
+        return self.head(x)
+
+
+def vary_shapes():
+    def loss(model, seed):
+        return model(models.rows(seed, count=4 + seed // 100 + seed % 100)).square().mean()
+
+    pair = Pair(lambda: (Indexing(), loss))
+    pair.train(steps=1)
+    static = counts(pair)
+    pair.train(steps=1)
+    symbolic = counts(pair)
+    pair.train(steps=4, atol=1e-4)
+    return static, symbolic, counts(pair)
+
+
+def test_layers_traced_apart_share_a_region_and_sizes_stay_symbolic(ranks):
+    for static, symbolic, later in ranks(2).run(vary_shapes):
+        assert static == (11, 2)
+        assert symbolic == later == (22, 4)
+
+
+class Scaled(models.Block):
+    scale = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def differ_in_one_layer():
+    def build():
+        model = models.Net(Scaled)
+        model.blocks[1].scale = 0.5
+        return model, models.square_loss
+
+    pair = Pair(build).train()
+    for model in (pair.model, pair.oracle):
+        model.blocks[2].up.register_forward_hook(lambda module, args, output: output * 2)
+    pair.train()
+
+
+def test_a_constant_or_a_late_hook_in_one_layer_is_not_shared(ranks):
+    ranks(2).run(differ_in_one_layer)
+
+
+def whole_graphs():
+    def compile(model):
+        options = {"kernels": "eager"}
+        return torch.compile(model.to(DEVICE), backend="fsdpc", fullgraph=True, options=options)
+
+    Pair(models.mlp, compile=compile).train()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
+        Pair(models.broken, compile=compile).backward()
+
+
+def test_fullgraph_applies_to_each_layer(ranks):
+    ranks(2).run(whole_graphs)

@@ -1,0 +1,73 @@
+"""The layout's rules, and the wheel."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = ("compiler", "passes", "runtime")
+FORBIDDEN = {
+    "passes": ("torch", "fsdpc.compiler", "fsdpc.runtime"),
+    "runtime": ("torch_mlir", "fsdpc.compiler", "fsdpc.passes"),
+    "compiler": ("torch_mlir",),
+}
+NAMED_TUPLE = {"_replace", "_asdict", "_make"}
+
+
+def sources(folder):
+    return sorted(
+        (ROOT / folder).rglob("*.py") if folder in FOLDERS else (ROOT / folder).glob("*.py")
+    )
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_import_directions(folder):
+    for path in sources(folder):
+        for name in imports(ast.parse(path.read_text())):
+            assert not any(f"{name}.".startswith(f"{each}.") for each in FORBIDDEN[folder]), path
+            if name.split(".")[0] == "fsdpc":
+                assert name.split(".")[1] in FOLDERS, path
+
+
+@pytest.mark.parametrize("folder", ["fsdpc", "compiler", "runtime"])
+def test_private_torch_apis_are_in_one_module(folder):
+    for path in sources(folder):
+        if path.name == "private.py":
+            continue
+        tree = ast.parse(path.read_text())
+        assert not [name for name in imports(tree) if re.match(r"torch.*\._", name)], path
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
+                own = isinstance(node.value, ast.Name) and node.value.id == "self"
+                assert own or node.attr in NAMED_TUPLE, f"{path}:{node.lineno}"
+
+
+@pytest.mark.installed
+def test_the_wheel_holds_every_source_under_fsdpc(tmp_path):
+    for name in ("fsdpc", *FOLDERS):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        entry_points = wheel.read(next(n for n in names if n.endswith("entry_points.txt"))).decode()
+    expected = {f"fsdpc/{path.relative_to(ROOT)}" for each in FOLDERS for path in sources(each)}
+    expected |= {"fsdpc/py.typed", *(f"fsdpc/{path.name}" for path in sources("fsdpc"))}
+    assert {name for name in names if ".dist-info/" not in name} == expected
+    assert "[torch_dynamo_backends]\nfsdpc = " in entry_points
