@@ -78,7 +78,8 @@ def _compile(
         )
     if next(model.parameters(), None) is None:
         raise ValueError(
-            f"{type(model).__name__} has no parameters to shard. Compile the whole model: {_RIGHT_LINE}"
+            f"{type(model).__name__} has no parameters to shard. "
+            f"Compile the whole model: {_RIGHT_LINE}"
         )
     sharding.check_shardable(model)
     cuts = layers.find_cuts(model, parsed.layers)

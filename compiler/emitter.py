@@ -19,7 +19,7 @@ from fsdpc.passes.mlir import GATHERING, REDUCING, WHOLE, Op, Step, Value
 from fsdpc.runtime.program import Program
 from fsdpc.runtime.weight import Weight
 
-_HEADER = '''"""Emitted by fsdpc. At each `yield` the model computes, until it reaches another layer."""
+_HEADER = '''"""Emitted by fsdpc. At each `yield` the model computes one site."""
 
 
 def step(rt, microbatches):'''

@@ -47,11 +47,12 @@ def explain(model: nn.Module) -> Explanation:
     streams = engine.coordinator.streams
     optimizer = sum(streams.seconds(*span) for span in engine.optimizer_spans.values())
     parts = sorted(forecast.parts.items(), key=lambda part: -part[1])
+    ranks, peak, budget = len(engine.coordinator.ranks), forecast.peak, forecast.budget
     lines = [
         *_rows(chosen.decisions),
         "",
-        f"Forecast for {count} microbatch{'es' * (count != 1)} on {len(engine.coordinator.ranks)} rank(s):",
-        f"  peak memory            {show_bytes(forecast.peak)} of a budget of {show_bytes(forecast.budget)}",
+        f"Forecast for {count} microbatch{'es' * (count != 1)} on {ranks} rank(s):",
+        f"  peak memory            {show_bytes(peak)} of a budget of {show_bytes(budget)}",
         *(f"    {name:<21}{show_bytes(size)}" for name, size in parts if size),
         f"  bytes on the wire      {show_bytes(wire)}",
         f"  exposed communication  {_show_seconds(max(seconds - compute, 0))}",

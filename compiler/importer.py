@@ -11,12 +11,15 @@ from fsdpc.runtime.trace import BACKWARD, LOSS, Trace
 from fsdpc.runtime.weight import Weight
 
 
-def import_step(trace: Trace, weights: Mapping[int, Weight], costs: Costs) -> Step:
+def import_step(trace: Trace, weights: Mapping[int, tuple[str, Weight]], costs: Costs) -> Step:
+    """`weights` has the name and the weight for each id in the trace."""
     step = Step.parse()
     costs.store(step)
     shards = {}
-    for number in sorted({each for site in trace.sites for each in site.reads | site.writes}):
-        step.before.append(step.create("fsdp.weight", [], SHARD, **_declare(weights[number])))
+    written = {each for site in trace.sites for each in site.writes}
+    for number, (name, weight) in weights.items():
+        declared = _declare(name, weight, number in written)
+        step.before.append(step.create("fsdp.weight", [], SHARD, **declared))
         shards[number] = step.before[-1].result
     trained = any(site.kind == BACKWARD for site in trace.sites)
     # A script that still holds its outputs after backward holds them through the next forward.
@@ -26,7 +29,7 @@ def import_step(trace: Trace, weights: Mapping[int, Weight], costs: Costs) -> St
         earlier = 0 if site.kind == BACKWARD else left_over
         live = site.live if site.peak else live  # no rank has measured this site yet
         peak = max(site.peak, live) + earlier
-        gradients = min(sum(weights[each].whole_bytes for each in site.writes), peak)
+        gradients = min(sum(weights[each][1].whole_bytes for each in site.writes), peak)
         attrs: dict[str, Any] = {
             "seconds": f"{site.seconds / costs.elements:.4g}*N",
             "peak": _linear(peak - gradients, gradients, costs.elements),
@@ -44,16 +47,16 @@ def import_step(trace: Trace, weights: Mapping[int, Weight], costs: Costs) -> St
     return step
 
 
-def _declare(weight: Weight) -> dict[str, Any]:
+def _declare(name: str, weight: Weight, trained: bool) -> dict[str, Any]:
     attrs: dict[str, Any] = {
-        "fqn": weight.label,
+        "fqn": name,
         "layer": weight.layer,
         "bytes": weight.whole_bytes,
         "shard_bytes": weight.shard_bytes,
         "dtype": str(weight.compute_dtype).removeprefix("torch."),
         "reduce_dtype": str(weight.reduce_dtype).removeprefix("torch."),
     }
-    if not weight.trainable:
+    if not trained:
         attrs["frozen"] = True
     elif weight.reduce_dtype != weight.compute_dtype:
         attrs["reduce_bytes"] = weight.width * weight.link.size * weight.reduce_dtype.itemsize

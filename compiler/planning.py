@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -25,7 +25,6 @@ from fsdpc.runtime.engine import Engine
 from fsdpc.runtime.memory import Resident
 from fsdpc.runtime.program import Program
 from fsdpc.runtime.trace import Trace
-from fsdpc.runtime.weight import Weight
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
@@ -126,15 +125,17 @@ class StepCompiler:
         return self._lower(trace, costs, plain)
 
     def _lower(self, trace: Trace, costs: Costs, passes: Sequence[pipeline.Pass]) -> Compiled:
-        weights: Mapping[int, Weight] = self.engine.coordinator.weights
+        engine = self.engine
+        used = sorted({each for site in trace.sites for each in site.reads | site.writes})
+        found = [engine.coordinator.weights[each] for each in used]
+        weights = {w.id: (engine.label(w.model, w.name), w) for w in found}
         step = import_step(trace, weights, costs)
         dump = Dump(self.options.dump) if self.options.dump else None
         if dump:
             dump.module("import", step)
         pipeline.run_passes(step, passes, dump.module if dump else None)
-        used = {each for site in trace.sites for each in site.reads | site.writes}
-        named = {weights[each].label: weights[each] for each in used}
-        program = emitter.load(emitter.emit(step), named, dump.path("step.py") if dump else None)
+        path = dump.path("step.py") if dump else None
+        program = emitter.load(emitter.emit(step), dict(weights.values()), path)
         return Compiled(program, Forecast.of(step), _decisions(step))
 
 

@@ -164,6 +164,9 @@ def _fingerprint(graph: GraphModule, symbols: dict[Any, Any]) -> str:
         return (type(value).__name__, value) if known else unique(value)
 
     for node in graph.graph.nodes:
+        if isinstance(node.meta.get("example_value"), torch.SymFloat):
+            # Compiling may bake in the float's value, with a guard that only this frame gets.
+            lines.append(unique(object()))
         if node.op == "placeholder":
             lines.append(describe(node.meta.get("example_value")))
         elif node.op in ("get_attr", "call_module"):

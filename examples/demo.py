@@ -63,7 +63,8 @@ def train() -> None:
             ranks = [None] * dist.get_world_size()
             dist.all_gather_object(ranks, f"{held:.1f}")
             say(
-                f"step {step:2}/{STEPS}  loss {loss.item():.3f}  {time.perf_counter() - began:5.2f} s  "
+                f"step {step:2}/{STEPS}  loss {loss.item():.3f}  "
+                f"{time.perf_counter() - began:5.2f} s  "
                 f"state per rank {' and '.join(ranks)} MB (unsharded {unsharded:.1f})",
                 flush=True,
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -40,9 +40,7 @@ class Step:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn is {loss_fn!r}. Give a function of (model, microbatch).")
         if calculator is not None and not isinstance(calculator, NumMicroBatchesCalculator):
-            raise TypeError(
-                f"calculator is {calculator!r}. Give an instance of a class from fsdpc.microbatches."
-            )
+            raise TypeError(f"calculator is {calculator!r}. Give one from fsdpc.microbatches.")
         ranks = len(self._engine.coordinator.ranks)
         if (assumed := getattr(calculator, "data_parallel_size", ranks)) != ranks:
             raise ValueError(
@@ -119,7 +117,7 @@ def _split(microbatches: Any) -> list[Any]:
                 f"step got a {type(microbatches).__name__}. Give an iterable of microbatches, or "
                 "a tensor or dict of tensors whose first dimension counts them."
             )
-        return list(microbatches)
+        return list(cast(Iterable[Any], microbatches))
     shapes = [list(tensor.shape) for tensor in tensors_in(microbatches)]
     if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(

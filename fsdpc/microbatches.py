@@ -1,4 +1,4 @@
-"""How many microbatches make a step. A drop-in for Megatron Core's `num_microbatches_calculator`."""
+"""How many microbatches make a step. It replaces Megatron Core's `num_microbatches_calculator`."""
 
 from __future__ import annotations
 
@@ -287,7 +287,7 @@ def reconfigure_num_microbatches_calculator(
                 f"Both rampup_batch_size={rampup_batch_size!r} and step_batch_size_schedule="
                 f"{step_batch_size_schedule!r} were given. Give one of them."
             )
-        arguments = (*common, step_batch_size_schedule, seq_length)
+        arguments: Any = (*common, step_batch_size_schedule, seq_length)
         _current = StepBatchsizeNumMicroBatchesCalculator(*arguments)
     elif rampup_batch_size is None:
         _current = ConstantNumMicroBatchesCalculator(size, *common)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fsdpc.passes.costs import Costs
-from fsdpc.passes.mlir import SHARD, InvalidIR, Op, Step
+from fsdpc.passes.mlir import SHARD, InvalidIR, Op, Step, Value
 
 # A piece of a split bucket takes at least this many latencies, so splitting costs under 1%.
 _PIECE_LATENCIES = 128
@@ -44,7 +44,8 @@ class Bucket:
         groups = _by_layer(step, even)
         if self.resize and groups:
             groups = [piece for g in _merged(groups, even, costs) for piece in _split(g, even)]
-        buckets, made = {}, []
+        buckets: dict[Value, Value] = {}
+        made = []
         for group in groups:
             layers = [w.attrs.get("layer", w.attrs["fqn"]) for w in group.weights]
             label = layers[0] if layers[0] == layers[-1] else f"{layers[0]} to {layers[-1]}"
@@ -69,7 +70,7 @@ class Bucket:
 def _by_layer(step: Step, even: float) -> list[_Group]:
     """`even` is the size at which a collective spends as long on bytes as on latency."""
     sites: dict[Op, list[int]] = {}
-    read_again = set()
+    read_again: set[Op | None] = set()
     for index, site in enumerate(op for op in step.body if op.is_site):
         for shard in site.operands:
             assert shard.op is not None

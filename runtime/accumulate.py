@@ -42,11 +42,9 @@ def accumulate(
                 f"{all_weight}, so there is no mean. Some rank needs one of positive weight."
             )
         coordinator.gradients.syncing = run.sync and torch.is_grad_enabled()
-        count, planned = max(count for count, _ in ranks), run.program
-        run.program = planned or engine.compiler.empty_loop()
-        run.start_program(count, END)
-        run.program = planned
-        while (index := run.cursor.next_microbatch()) is not None:
+        count = max(count for count, _ in ranks)
+        cursor = run.start_program(count, END, run.program or engine.compiler.empty_loop())
+        while (index := cursor.next_microbatch()) is not None:
             # A rank with fewer microbatches joins the remaining collectives with no compute.
             # One of weight zero may have a loss of NaN, as when all its labels are masked.
             if index >= len(microbatches) or not weights[index]:

@@ -37,7 +37,7 @@ class Boundary:
     def visit(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         engine, module = self.engine, self.cut.module
         engine.refresh()
-        visit = Visit(run, engine, engine.label(self.name), self.weights)
+        visit = Visit(run, engine, self.name, self.weights)
         shards = [table[name] for table, name, _ in self.slots]
         for table, name, weight in self.slots:
             table[name] = private.pose_as_parameter(visit.wholes[weight])
@@ -67,6 +67,7 @@ class Boundary:
 @torch.compiler.disable
 def _call(boundary: Boundary, /, *args: Any, **kwargs: Any) -> Any:
     engine = boundary.engine
+    run: Run | None
     if private.in_backward():  # a checkpoint recomputes the module
         run = engine.backward_run()
         with engine.compiler.capturing() if not run.visits else contextlib.nullcontext():

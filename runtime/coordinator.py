@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -79,14 +80,14 @@ class Coordinator:
             except RanksDisagree:
                 raise
             except BaseException as error:
-                self._give_up(error)
+                self.give_up(error)
                 raise
 
     def share(self, what: str, value: Any) -> list[Any]:
         """Every rank's `value`, from outside any scope."""
         return self.meet(OPEN, {"what": what}, value) or [value]
 
-    def _give_up(self, error: BaseException) -> None:
+    def give_up(self, error: BaseException) -> None:
         if self.channel.group is not None and self.failure is None:
             self.failure = f"an earlier {type(error).__name__} ({str(error)[:300]})"
 
@@ -128,6 +129,9 @@ class Coordinator:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                # Its frames hold the activations, and the remaining collectives need room.
+                traceback.clear_frames(error.__traceback__)
             self.close(error)
             raise
         self.close()
@@ -158,7 +162,7 @@ class Coordinator:
         scope, outermost, gradients = self.scopes[-1], len(self.scopes) == 1, self.gradients
         details = []
         if isinstance(error, PeerFailed) and error.__cause__ or _is_interrupt(error):
-            self._give_up(error or KeyboardInterrupt())
+            self.give_up(error or KeyboardInterrupt())
         succeeded = False
         try:
             if scope.joint and (error is None or self.failure is None):
@@ -177,7 +181,7 @@ class Coordinator:
                 run.leave(keep=succeeded and not scope.is_backward)
             self.run = None
             if not succeeded and (gradients.syncing or scope.is_backward):
-                gradients.forget([*gradients.used, *gradients.arrived])
+                gradients.forget([*gradients.used, *gradients.arrived, *gradients.held])
             if outermost:
                 try:
                     if succeeded:
@@ -199,10 +203,7 @@ class Coordinator:
             gradients.drop_unused(flags)
             gradients.deliver()
         elif flags:
-            with private.no_torch_function():
-                for weight in list(self.weights.values()):
-                    if flags >> weight.id & 1:
-                        weight.hold_gradient()
+            gradients.hold(w for w in list(self.weights.values()) if flags >> w.id & 1)
 
     def _learn(self, reports: list[dict[str, Any]]) -> None:
         by_book: dict[tuple[int, str], list[dict[str, Any]]] = {}

@@ -61,13 +61,10 @@ class Engine:
         ranks = mesh.mesh.flatten().tolist()
         self.coordinator = coordinator = coordinator_for(ranks, world.device_for(mesh.device_type))
         sharding.check_same_on_all_ranks(coordinator, model, settings)
-        self.id = coordinator.engines_made
+        self.id: int = coordinator.engines_made
         coordinator.engines_made += 1
-        # Labels tell models apart, since one may be called inside another's step.
-        others = [each.prefix for each in coordinator.engines.values()]
-        self.prefix = f"{self.id}:" if others else ""
         coordinator.engines[self.id] = self
-        self.sync = True
+        self.sync: bool = True
         self.compiling = self.trained_compiled = False
         self.books: dict[str, Book] = {}
         self.losses: dict[object, int] = {}
@@ -88,8 +85,9 @@ class Engine:
                     vars(cut.module)[name] = functools.update_wrapper(wrapper, method)
         optimizers.watch_steps()
 
-    def label(self, name: str) -> str:
-        return self.prefix + name
+    def label(self, model: int, name: str) -> str:
+        """What this model's plans call a layer or weight. It may be another model's."""
+        return name if model == self.id else f"model {model}: {name}"
 
     def book(self, key: str) -> Book:
         if key not in self.books:
@@ -127,7 +125,7 @@ class Engine:
                 self.registrations = registrations()
             for weight in self.weights:
                 table, name = weight.slots[0]
-                param = table.get(name)
+                param: Any = table.get(name)
                 if param is not weight.param or type(param) is not parameter.ShardedTensor:
                     self._check_replacement(weight.name, param, weight.shape)
                     parameter.adopt(param, weight, self)
@@ -139,8 +137,6 @@ class Engine:
                         f"this rank computes on {weight.link.device}. Move the model back with "
                         ".to(), or, from 'meta', call .to_empty() and initialise it."
                     )
-                if weight.was_zeroed():
-                    self.coordinator.gradients.forget([weight])
 
     def _check_replacement(self, name: str, param: Any, shape: torch.Size) -> None:
         if not isinstance(param, DTensor) or param.shape != shape:
@@ -172,6 +168,7 @@ class Engine:
         profile it, and each rank's `(count, share)`.
         """
         self.refresh()
+        self.coordinator.gradients.forget_zeroed()
         coordinator, grad = self.coordinator, torch.is_grad_enabled()
         state = [(weight.trainable, weight.dtype) for weight in self.weights]
         subject = {
@@ -186,7 +183,7 @@ class Engine:
         book = self.book(json.dumps([*subject.values(), self.compiling]))
         with private.no_torch_function():
             has_grads = any(weight.param.grad is not None for weight in self.weights)
-        holding = any(weight.placeholder for weight in self.weights)
+        holding = not coordinator.gradients.held.keys().isdisjoint(self.weights)
         waiting = list(self.awaiting_backward)
         detail = [has_grads, holding, len(waiting), book.excess(size), count, share]
         subject |= {"compiled": self.compiling, "no_sync": not self.sync}
@@ -224,13 +221,12 @@ class Engine:
         with self.running(f"a forward of {boundary.name!r}", size) as (run, profile, _):
             run.record(size, profile)
             if run.program is not None:
-                run.start_program(1, LOSS)
-                run.cursor.next_microbatch()
+                run.start_program(1, LOSS).next_microbatch()
             with self.compiler.capturing():
                 output = boundary.visit(run, args, kwargs)
             output = self.cast_output(output)
             run.reach_loss()
-            nodes = {tensor.grad_fn for tensor in tensors_in(output)} - {None}
+            nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}
             run.expects_backward = bool(nodes) or bool(run.tokens)
             for node in nodes:
                 # Starts the prefetch early, and brings in a rank whose backward needs no weight.
@@ -295,7 +291,7 @@ def _make_boundaries(engine: Engine, cuts: Sequence[Cut]) -> list[Boundary]:
     for cut in cuts:
         owned = slots(cut)
         if cut.role in ("trunk", "shell") and sizes:
-            # These would stay whole through every layer. Large ones are gathered where they are read.
+            # These stay whole through every layer, so large ones are gathered where they are read.
             owned = [slot for slot in owned if slot[2].whole_bytes <= max(sizes) / 4]
         boundaries.append(Boundary(engine, cut, owned))
     return boundaries

@@ -40,7 +40,8 @@ def meet(channel: Channel, post: Post, serve: Callable[[dict[str, Any]], Any]) -
         except RuntimeError as error:
             raise PeerFailed(
                 f"fsdpc waited for the other ranks to {_describe(post)}, but one did not arrive. "
-                f"Look for an earlier error on another rank. The backend said: {error}"
+                "Look for an earlier error on another rank, or for a collective in the model's own "
+                f"code while the ranks took different branches. The backend said: {error}"
             ) from error
         if any(each.kind == REQUEST for each in posts):
             served: list[dict[str, Any]] = []

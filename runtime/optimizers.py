@@ -93,13 +93,16 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         return
     _known.add(optimizer)
     rebind(optimizer)
-    with private.no_torch_function():
-        held = next((w for w in weights if w.placeholder and not w.was_zeroed()), None)
-    if held is not None:
-        raise RuntimeError(
-            f"optimizer.step() was called, but the gradient of {held.name} was made under "
-            "no_sync() and is not reduced yet. Run the last forward and backward outside no_sync()."
-        )
+    for engine in filter(None, set(map(engine_of, weights))):
+        for run in engine.awaiting_backward:
+            run.cursor = None  # the whole weights that it keeps are about to be stale
+        gradients = engine.coordinator.gradients
+        gradients.forget_zeroed()
+        for held in gradients.held.keys() & weights:
+            raise RuntimeError(
+                f"optimizer.step() was called, but the gradient of {held.name} was made under "
+                "no_sync() and is not reduced yet. Run the last forward and backward outside it."
+            )
     for weight in weights:
         # torch picks its fast paths, and its foreach kernels, by a parameter's exact type.
         weight.param.__class__ = DTensor
@@ -109,6 +112,9 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     weights = list(_weights(optimizer))
+    # foreach kernels leave a DTensor's version as it was.
+    stepped = [weight.param for weight in weights if weight.param.grad is not None]
+    torch.autograd.graph.increment_version(stepped)
     for weight in weights:
         weight.param.__class__ = ShardedTensor
     if weights and optimizer in _started and (engine := engine_of(weights[0])) is not None:

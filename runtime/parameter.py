@@ -91,6 +91,8 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     is_property = name == "__get__"
     if is_property:
         name = getattr(getattr(func, "__self__", None), "__name__", "")
+    if name == "register_hook":
+        args = (args[0], _unless_none(args[1]))
     with private.no_torch_function():
         if name not in _VIEWING_PROPERTIES if is_property else name in _METADATA:
             return func(*args, **kwargs)
@@ -98,20 +100,54 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             args = (args[0], _shard_like(args[1], args[0]), *args[2:])
         tensors = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         in_place = name in _IN_PLACE_OPERATORS or name.endswith("_") and not name.endswith("__")
-        if in_place or kwargs.get("out") is not None:
-            # `torch.nn.init` passes its target by keyword.
-            if isinstance(kwargs.get("out", tensors[0]), Tensor) and isinstance(
-                tensors[0], DTensor
-            ):
-                return func(*args, **kwargs)
+        # `torch.nn.init` passes its target by keyword.
+        if (in_place and isinstance(tensors[0], DTensor)) or isinstance(kwargs.get("out"), DTensor):
+            return func(*args, **kwargs)
         if not _needs_whole(tensors):
             result = func(*args, **kwargs)
             followed = name in _RESHAPING or getattr(result, "grad_fn", None) is not None
             if followed and type(result) is DTensor and all(map(_can_be_whole, tensors)):
                 result.__class__ = ShardedTensor
-                vars(result)["recipe"] = (func, args, kwargs, torch.is_grad_enabled())
+                vars(result)["recipe"] = _Recipe(func, args, kwargs, tensors, result)
             return result
     return _on_wholes(func, args, kwargs)
+
+
+class _Recipe:
+    """How a tensor was computed from shards, so that it can be computed again from wholes."""
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        sources: list[Tensor],
+        result: Tensor,
+    ) -> None:
+        self.call, self.sources, self.grad_enabled = (
+            (func, args, kwargs),
+            sources,
+            torch.is_grad_enabled(),
+        )
+        memory = [
+            private.storage_id(private.local(t))
+            for t in (result, sources[0])
+            if isinstance(t, DTensor)
+        ]
+        self.is_view = memory[1:] == memory[:1]
+        self.versions = list(map(private.version, (result, *sources)))
+
+    def holds_for(self, result: Tensor) -> bool:
+        """A view follows its source. A copy matches only while neither has been changed."""
+        unchanged = self.is_view or self.versions == list(
+            map(private.version, (result, *self.sources))
+        )
+        return unchanged and all(map(_can_be_whole, self.sources))
+
+
+def _unless_none(hook: Callable[[Tensor], Any]) -> Callable[[Tensor | None], Any]:
+    """A parameter is in the graph even when no gradient comes its way."""
+    return lambda grad: None if grad is None else hook(grad)
 
 
 def _needs_whole(tensors: list[Tensor]) -> bool:
@@ -131,7 +167,9 @@ def _can_be_whole(tensor: Tensor) -> bool:
     if not isinstance(tensor, DTensor):
         return True
     weight = weight_of(tensor)
-    return engine_of(weight) is not None if weight else "recipe" in vars(tensor)
+    if weight is not None:
+        return engine_of(weight) is not None
+    return "recipe" in vars(tensor) and vars(tensor)["recipe"].holds_for(tensor)
 
 
 def _on_wholes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -145,9 +183,9 @@ def _whole(tensor: DTensor) -> Tensor:
         assert engine is not None
         engine.refresh()
         return read_stray(engine, weight)
-    func, args, kwargs, grad_enabled = vars(tensor)["recipe"]
-    with torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()):
-        return _on_wholes(func, args, kwargs)
+    recipe = vars(tensor)["recipe"]
+    with torch.set_grad_enabled(recipe.grad_enabled and torch.is_grad_enabled()):
+        return _on_wholes(*recipe.call)
 
 
 def _shard_like(whole: Tensor, like: Any) -> Tensor:

@@ -27,6 +27,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # Tensors
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
+no_dispatch_modes = torch._C._DisableTorchDispatch
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 copy_each = torch._foreach_copy_
@@ -55,7 +56,7 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def pose_as_parameter(tensor: Tensor) -> Tensor:
     """Makes `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 
@@ -100,8 +101,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def will_run(node: Any) -> bool:
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+def backward_is_selective() -> bool:
+    """Whether this is `autograd.grad` or `backward(inputs=...)`, which fill not every `.grad`."""
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def saved_tensor_hooks() -> Hooks | None:
@@ -268,7 +270,7 @@ def example_values(graph: GraphModule) -> list[Any]:
 
 def global_state() -> str:
     """Grad mode, autocast, determinism and whatever else kernels are specialised on."""
-    return torch._C._dynamo.guards.GlobalStateGuard().__getstate__()  # type: ignore[attr-defined]
+    return str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
 
 
 def static_inputs() -> list[int]:

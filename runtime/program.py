@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fsdpc.runtime.link import Bucket, Gather, Reduce
@@ -38,11 +39,25 @@ class Program:
 class Machine:
     """The `rt` that emitted code calls: one method for each op of the dialect."""
 
-    def __init__(self, program: Program, reduce: Callable[[Reduce], None]) -> None:
-        self.program, self.finish_reduce = program, reduce
+    def __init__(self, program: Program, receive: Callable[[Reduce], None]) -> None:
+        self.program, self.receive = program, receive
         self.live: dict[Gather, None] = {}
         self.microbatches: deque[int] = deque()
         self.dry = False  # pass over ops without running them
+        # An op that ran out of memory and all after it. The peers still count on them.
+        self.backlog: deque[Callable[[], object]] = deque()
+        self.error: BaseException | None = None
+
+    def run(self, op: Callable[[], object]) -> None:
+        if self.backlog:
+            self.backlog.append(op)
+        elif not self.dry:
+            try:
+                op()
+            except torch.OutOfMemoryError as error:
+                # Raised here it would end the generator, and the rest of the program with it.
+                self.backlog.append(op)
+                self.error = error
 
     def shards(self, *names: str) -> Bucket:
         if names not in self.program.buckets:
@@ -52,22 +67,21 @@ class Machine:
     def all_gather(self, bucket: Bucket, stream: str) -> Gather:
         gather = Gather(bucket, stream)
         self.live[gather] = None
-        return gather if self.dry else gather.start()
+        self.run(gather.start)
+        return gather
 
-    def reduce_scatter(self, bucket: Bucket, stream: str) -> Reduce | None:
-        return None if self.dry else Reduce(bucket, stream).start()
+    def reduce_scatter(self, bucket: Bucket, stream: str) -> Reduce:
+        reduce = Reduce(bucket, stream)
+        self.run(reduce.start)
+        return reduce
 
-    def wait(self, pending: Gather | Reduce | None) -> Gather | None:
-        if isinstance(pending, Gather):
-            pending.wait()
-            return pending
-        if pending is not None:
-            self.finish_reduce(pending)
-        return None
+    def wait(self, pending: Gather | Reduce) -> Gather | Reduce:
+        self.run(pending.wait if isinstance(pending, Gather) else lambda: self.receive(pending))
+        return pending
 
     def reshard(self, whole: Gather) -> None:
         del self.live[whole]
-        whole.release()
+        self.run(whole.release)
 
     def microbatch(self, index: int) -> Stop:
         self.microbatches.append(index)
@@ -87,31 +101,41 @@ class Cursor:
     """One execution of a program. Ranks next meet when it reaches a stop of the kind `until`."""
 
     def __init__(
-        self, program: Program, count: int, until: str, reduce: Callable[[Reduce], None]
+        self, machine: Machine, count: int, until: str, give_up: Callable[[BaseException], None]
     ) -> None:
-        self.machine = Machine(program, reduce)
-        self.stops = program.step(self.machine, count)
-        self.until = until
+        self.machine, self.until, self.give_up = machine, until, give_up
+        self.stops = machine.program.step(machine, count)
         self.stop = Stop(MICROBATCH)
         self.entered = False
-        self.advance()
 
     @property
     def finished(self) -> bool:
         return self.stop.kind in (self.until, END)
 
     def advance(self) -> None:
-        self.stop, self.entered = next(self.stops, Stop(END)), False
+        try:
+            self.stop, self.entered = next(self.stops, Stop(END)), False
+        except BaseException as error:
+            self.give_up(error)
+            raise
+        if self.machine.error is not None:
+            try:
+                raise self.machine.error
+            finally:
+                self.machine.error = None
 
     def finish(self) -> None:
+        backlog = self.machine.backlog
+        while backlog:
+            backlog.popleft()()
         while not self.finished:
             self.advance()
 
     def seek(self, kind: str, label: str) -> bool:
         """Moves to the next such site of this microbatch. False if there is none."""
-        if self.stop.kind == MICROBATCH and self.machine.microbatches:
+        if self.machine.backlog or (self.stop.kind == MICROBATCH and self.machine.microbatches):
             return False
-        # Each entry of a layer has a forward site of its own, but one backward site serves many reads.
+        # Each entry of a layer has its own forward site, but a backward site serves many reads.
         fresh = not (self.entered and kind == FORWARD)
         while not (fresh and self.stop[:2] == (kind, label)):
             if self.finished:
@@ -143,4 +167,4 @@ class Cursor:
         self.finish()
         self.machine.dry = False
         for gather in self.machine.live:
-            gather.start()
+            self.machine.run(gather.start)

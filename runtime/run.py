@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fsdpc.runtime import private
 from fsdpc.runtime.meeting import OPEN
-from fsdpc.runtime.program import END, Cursor, Program
+from fsdpc.runtime.program import END, Cursor, Machine, Program
 from fsdpc.runtime.recorder import Profiler, Recorder
 from fsdpc.runtime.trace import BACKWARD, FORWARD, LOSS, Size
 from fsdpc.runtime.weight import Weight
@@ -57,9 +57,14 @@ class Run:
         self.scope.runs.append(self)
         self.coordinator.run = self
 
-    def start_program(self, count: int, until: str) -> None:
-        assert self.program is not None
-        self.cursor = Cursor(self.program, count, until, self.coordinator.gradients.receive)
+    def start_program(self, count: int, until: str, program: Program | None = None) -> Cursor:
+        program = program or self.program
+        assert program is not None
+        coordinator = self.coordinator
+        machine = Machine(program, coordinator.gradients.receive)
+        self.cursor = Cursor(machine, count, until, coordinator.give_up)
+        self.cursor.advance()
+        return self.cursor
 
     def record(self, size: Size, profile: bool) -> None:
         streams = self.coordinator.streams
@@ -156,35 +161,42 @@ class Run:
         current = coordinator.run
         if current is self:
             return self
-        if current is not None and current.scope is not None and not current.scope.is_backward:
-            return current  # an accumulation step, or a forward that differentiates
+        # An accumulation step, or a forward that differentiates, has one run throughout.
+        if current and (coordinator.gradients.selective or not coordinator.scopes[-1].is_backward):
+            return current
         if self.scope is not None:
             # Autograd went back and forth between two forwards. This one's program has ended.
             if current is not None:
                 current.finish_program()
             coordinator.run = self
         elif private.in_backward():
-            self._start_backward()
+            # `autograd.grad` may want no weight's gradient, and leaves the real backward to come.
+            selective = private.backward_is_selective()
+            run = Run(self.engine) if selective else self
+            run.sync |= selective
+            run.start_backward(selective)
+            return run
         return self
 
-    def _start_backward(self) -> None:
-        coordinator, subject = self.coordinator, {"what": "a backward"}
+    def start_backward(self, selective: bool) -> None:
+        coordinator = self.coordinator
+        subject = {"what": "a backward", "only_some_inputs": selective}
         detail = [self.program and self.program.id, self.cursor is not None]
         if coordinator.scopes and coordinator.scopes[-1].is_backward:
             details = coordinator.meet(OPEN, subject, detail)
         else:
+            coordinator.gradients.forget_zeroed()
             details = coordinator.open(subject, detail, backward=True)
+            coordinator.gradients.selective = selective
             private.after_backward(_BackwardEnd(coordinator))
         self.activate()
-        coordinator.gradients.syncing |= self.sync
+        coordinator.gradients.syncing |= self.sync and not selective
         self.engine.awaiting_backward.discard(self)
         if self.program is None or details is None or any(d[0] != detail[0] for d in details):
             self.cursor = None
         else:
             if not all(suspended for _, suspended in details):
-                self.start_program(1, LOSS)
-                assert self.cursor is not None
-                self.cursor.skip_forward()
+                self.start_program(1, LOSS).skip_forward()
             assert self.cursor is not None
             self.cursor.until = END
         self.leave_loss()

@@ -84,8 +84,7 @@ def shard_model(engine: Engine, cuts: Sequence[Cut]) -> list[Weight]:
             layers.setdefault(table[name], cut.name or type(model).__name__)
     weights = []
     for name, old in list(model.named_parameters()):
-        layer = engine.label(layers[old])
-        weight = Weight(name, layer, old.shape, slots[old], coordinator.link, engine.policy)
+        weight = Weight(name, layers[old], old.shape, slots[old], coordinator.link, engine.policy)
         register(weight, _shard(old, weight, engine), engine)
         weights.append(weight)
         private.copy_gradient_hooks(old, weight.param)
@@ -99,7 +98,7 @@ def shard_model(engine: Engine, cuts: Sequence[Cut]) -> list[Weight]:
 
 def register(weight: Weight, param: DTensor, engine: Engine) -> None:
     coordinator = engine.coordinator
-    weight.id, weight.label = coordinator.weights_made, engine.label(weight.name)
+    weight.id, weight.model = coordinator.weights_made, engine.id
     coordinator.weights_made += 1
     coordinator.weights[weight.id] = weight
     with private.no_torch_function():

@@ -53,13 +53,14 @@ def streams_for(device: torch.device) -> Streams:
 
 
 class CudaEvent:
-    def __init__(self, event: torch.cuda.Event, job: Job) -> None:
-        self.event = event
+    def __init__(self, event: torch.cuda.Event, compute: torch.cuda.Stream, job: Job) -> None:
+        self.event, self.compute = event, compute
         self.job: Job | None = job
 
     def wait(self) -> None:
         if self.job is not None:
             self.event.wait()
+            self.compute.wait_event(self.event)  # the buffers' stream, if it is not current
             self.job = None
 
     # A forward that no backward follows drops its prefetches. Rule 2 still has to hold.
@@ -87,7 +88,7 @@ class CudaStreams:
         finally:
             torch.cuda.set_stream(compute)
             self.unfinished.append(side.record_event())
-            done = CudaEvent(self.unfinished[-1], job)
+            done = CudaEvent(self.unfinished[-1], compute, job)
         return done
 
     @contextlib.contextmanager

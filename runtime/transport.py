@@ -55,6 +55,8 @@ class PackedTransport(Transport):
         torch.split_with_sizes_copy(packed, widths, dim=1, out=list(wholes))
 
     def reduce(self, gradients: Sequence[Tensor], out: Tensor, scale: float, turn: Turn) -> None:
+        if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
+            return
         packed = out.new_empty(self.size, out.numel())
         if any(gradient.dtype != gradients[0].dtype for gradient in gradients):
             gradients = [gradient.to(out.dtype) for gradient in gradients]

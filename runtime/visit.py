@@ -22,20 +22,20 @@ if TYPE_CHECKING:
 
 
 class Visit:
-    def __init__(self, run: Run, engine: Engine, label: str, weights: Sequence[Weight]) -> None:
-        self.run, self.engine, self.label = run, engine, label
+    def __init__(self, run: Run, engine: Engine, name: str, weights: Sequence[Weight]) -> None:
+        self.run, self.engine, self.label = run, engine, run.engine.label(engine.id, name)
         self.saved: dict[Weight, None] = {}
+        self.wholes: dict[Weight, Tensor] = {}
         recomputing = private.in_backward()
-        if not weights:
-            gathered = {}
-        else:
-            gathered = (run.read_again if recomputing else run.enter)(label, weights)
-        self.wholes = {weight: gathered[weight] for weight in weights}
-        trainable = [weight for weight in weights if weight.trainable]
-        if trainable and torch.is_grad_enabled():
-            token = _ANCHOR if recomputing else _token(run, engine)
-            attached = _Attach.apply(token, self, trainable)
-            self.wholes.update(zip(trainable, attached, strict=True))
+        # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
+        with private.no_torch_function(), private.no_dispatch_modes():
+            if weights:
+                gathered = (run.read_again if recomputing else run.enter)(self.label, weights)
+                self.wholes = {weight: gathered[weight] for weight in weights}
+            trainable = [weight for weight in weights if weight.param.requires_grad]
+            if trainable and torch.is_grad_enabled():
+                attached = _Attach.apply(_token(run, engine, recomputing), self, trainable)
+                self.wholes.update(zip(trainable, attached, strict=True))
         self.versions = [private.version(whole) for whole in self.wholes.values()]
         for weight, whole in self.wholes.items():
             run.open[private.storage_id(whole)] = (self, weight)
@@ -49,6 +49,7 @@ class Visit:
         """A write to a whole weight would be lost at the reshard."""
         # A write through `.data` leaves no mark, so a profiled call compares the values too.
         thorough = self.run.profiler is not None and self.run.program is None
+        thorough &= not private.in_backward()
         for (weight, whole), version in zip(self.wholes.items(), self.versions, strict=True):
             if private.version(whole) != version or thorough and not weight.matches(whole):
                 raise RuntimeError(
@@ -69,26 +70,25 @@ def read_stray(engine: Engine, weight: Weight) -> Tensor:
         visit.close()
         visit.run.tokens = {}
         return whole
-    for visit in (*run.visits, run.stray):
-        if visit is not None and weight in visit.wholes:
-            if visit.wholes[weight].requires_grad == (weight.trainable and torch.is_grad_enabled()):
-                return visit.wholes[weight]
+    with private.no_torch_function():
+        needs_grad = weight.param.requires_grad and torch.is_grad_enabled()
+    for earlier in (*run.visits, run.stray):
+        found = earlier.wholes.get(weight) if earlier else None
+        if found is not None and found.requires_grad == needs_grad:
+            return found
     run.end_stray()
-    run.stray = Visit(run, engine, weight.label, [weight])
+    run.stray = Visit(run, engine, weight.name, [weight])
     return run.stray.wholes[weight]
 
 
-# Every layer's node leads here. Autograd runs it only in a backward that fills every `.grad`.
-with torch.inference_mode(False), torch.enable_grad():
-    _ANCHOR = torch.zeros((), requires_grad=True, device="cpu")
-    _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
-
-
-def _token(run: Run, engine: Engine) -> Tensor:
-    if engine not in run.tokens:
-        weights = [weight for weight in engine.weights if weight.trainable]
-        with private.no_torch_function():
-            run.tokens[engine] = _Collect.apply(_ANCHOR, run, weights, *(w.param for w in weights))
+def _token(run: Run, engine: Engine, recomputing: bool) -> Tensor:
+    """What a layer's node takes as input, so that autograd will run it."""
+    if recomputing or engine not in run.tokens:
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        if recomputing:
+            return anchor
+        weights = [weight for weight in engine.weights if weight.param.requires_grad]
+        run.tokens[engine] = _Collect.apply(anchor, run, weights, *(w.param for w in weights))
     return run.tokens[engine]
 
 
@@ -137,13 +137,13 @@ class _Attach(torch.autograd.Function):
                 f"create_graph=True reached the sharded weights of {label!r}, whose gradients "
                 "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
             )
-        if not private.will_run(_ANCHOR_NODE):
-            run.coordinator.gradients.selective = True
-            if not run.sync or any(weight.placeholder for weight in ctx.weights):
-                raise RuntimeError(
-                    f"The gradients of {label!r} were asked for by name while no_sync() is "
-                    "accumulating them. Finish the accumulation with a plain backward() first."
-                )
+        gradients = run.coordinator.gradients
+        if private.backward_is_selective() and (gradients.held or not gradients.selective):
+            raise RuntimeError(
+                f"The gradients of {label!r} were asked for by name (autograd.grad, or inputs=) "
+                "inside a forward, an accumulation step or a no_sync() accumulation. "
+                "Ask for them outside it, or use a plain backward()."
+            )
         run.deposit(label, ctx.weights, list(grads))
         return None, None, None
 
@@ -183,8 +183,10 @@ class SavedTensors:
 
     @staticmethod
     def push(run: Run, visit: Visit | None) -> bool:
-        """False if these hooks are in force already, and there is nothing to pop."""
+        """False if it had nothing to add, and there is nothing to pop."""
         outer = private.saved_tensor_hooks()
+        if outer is not None and visit is None:
+            return False
         current = getattr(outer and outer[0], "__self__", None)
         if isinstance(current, SavedTensors) and current.run is run:
             if current.visit is None:

@@ -24,7 +24,7 @@ class Weight:
     """
 
     id: int  # the same on every rank
-    label: str  # its name, made unique among models
+    model: int  # its engine's id
     param: DTensor
 
     def __init__(
@@ -48,7 +48,6 @@ class Weight:
         self.gradient: Tensor | None = None  # whole, from this rank alone
         self.owns_gradient = False
         self.reduced: Tensor | None = None  # this rank's shard of the mean
-        self.placeholder: tuple[Tensor, int] | None = None
 
     def bind(self, param: DTensor) -> None:
         self.param, self.dtype, self.trainable = param, param.dtype, param.requires_grad
@@ -78,7 +77,7 @@ class Weight:
             return private.version(self.param)
 
     def matches(self, whole: Tensor) -> bool:
-        with torch.no_grad():
+        with torch.no_grad(), private.no_dispatch_modes():
             mine = self.own_part(whole).reshape(-1)
             return not mine.numel() or torch.equal(
                 mine.view(torch.uint8), self.shard().to(mine).view(torch.uint8)
@@ -130,18 +129,5 @@ class Weight:
         reduced, self.reduced = self.reduced, None
         return None if reduced is None else private.dtensor_like(reduced, self.param)
 
-    def hold_gradient(self) -> None:
-        """Under `no_sync`, leaves a `.grad` that shows whether `zero_grad` is called later."""
-        if self.param.grad is None:
-            zeros = torch.zeros_like(private.local(self.param))
-            self.param.grad = private.dtensor_like(zeros, self.param)
-        self.placeholder = (self.param.grad, private.version(self.param.grad))
-
-    def was_zeroed(self) -> bool:
-        if self.placeholder is None:
-            return False
-        grad, version = self.placeholder
-        return self.param.grad is not grad or private.version(grad) != version
-
     def forget_gradients(self) -> None:
-        self.gradient = self.reduced = self.placeholder = None
+        self.gradient = self.reduced = None

@@ -1,4 +1,4 @@
-"""Trains a sharded model beside the oracle: one unsharded process that averages every rank's loss."""
+"""Trains a sharded model beside the oracle: one unsharded process that averages the losses."""
 
 import contextlib
 import copy
@@ -52,7 +52,7 @@ class Pair:
         return 100 * self.steps + rank
 
     def backward(self, body=None):
-        """`body(model, seed)` runs forwards and backwards. A seed's last two digits are its rank."""
+        """`body(model, seed)` runs forwards and backwards. A seed's last digit is its rank."""
         body = body or (lambda model, seed: self.loss(model, seed).backward())
         body(self.model, self.seed(self.rank))
         for rank in range(self.size):

@@ -133,6 +133,7 @@ def test_only_rank_0_logs(caplog):
 
 
 def test_errors_survive_optimisation():
-    code = f"import runpy; runpy.run_path({mb.__file__!r})['init_num_microbatches_calculator'](0, None, 3, 2, 1)"
+    load = f"import runpy; names = runpy.run_path({mb.__file__!r})"
+    code = f"{load}; names['init_num_microbatches_calculator'](0, None, 3, 2, 1)"
     done = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
     assert "not divisible" in done.stderr

@@ -89,7 +89,8 @@ def random_step(chance, **costs):
 
     def cost():
         live = chance.randrange(500)
-        return f"{{seconds = {chance.random():e}, live = {live}, peak = {live + chance.randrange(300)}}}"
+        seconds, peak = chance.random(), live + chance.randrange(300)
+        return f"{{seconds = {seconds:e}, live = {live}, peak = {peak}}}"
 
     def shards(call, share=1.0):
         return " ".join(f"%s{name}" for name in call if chance.random() < share)
