@@ -28,6 +28,7 @@ from fsdpc.runtime.trace import Trace
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
+_MARGIN = 0.03
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class StepCompiler:
         costs = self._costs(trace, resident, situation)
         counts = _PLANNED_COUNTS if situation.looped else (1,)
         options = [self._compile(trace, replace(costs, microbatches=count)) for count in counts]
-        return Plan(options, costs.budget)
+        return Plan(options, int(costs.budget * (1 - _MARGIN / 2)))
 
     def _costs(self, trace: Trace, resident: Resident, situation: Situation) -> Costs:
         engine, budget = self.engine, self.options.memory_budget
@@ -101,6 +102,7 @@ class StepCompiler:
             ranks=link.size,
             elements=trace.size.elements,
             budget=budget if isinstance(budget, int) else resident.usable,
+            margin=_MARGIN,
             goal="bytes" if isinstance(budget, int) else budget,
             sync=situation.sync,
             holding=situation.holding,

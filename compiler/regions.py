@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,8 +32,13 @@ class Region:
             for dim, size in _sizes(value)
             if isinstance(size, SymInt)
         }
+        weights = {i for i, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)}
         self.kernels = private.compile_kernels(
-            graph, inputs, inductor=inductor, before_split=_recompute_casts, on_graph=self._analyse
+            graph,
+            inputs,
+            inductor=inductor,
+            before_split=functools.partial(_recompute_casts, weights),
+            on_graph=self._analyse,
         )
         # Kernels may assume things of symbolic sizes. Every other user must guard on them too.
         sizes, shapes = _symbolic_sizes(values), private.shape_environment()
@@ -186,10 +192,10 @@ def _fingerprint(graph: GraphModule, symbols: dict[Any, Any]) -> str:
 _keep_alive: list[Any] = []
 
 
-def _recompute_casts(joint: torch.fx.Graph) -> None:
+def _recompute_casts(weights: set[int], joint: torch.fx.Graph) -> None:
     """Backward must cast a weight again. A saved copy would outlive the reshard."""
     inputs = joint.find_nodes(op="placeholder")
-    pending = [(inputs[index], False) for index in private.static_inputs() if index < len(inputs)]
+    pending = [(node, False) for node in inputs if private.input_position(node) in weights]
     casts = (torch.ops.prims.convert_element_type.default, private.to_copy)
     while pending:
         node, was_cast = pending.pop()

@@ -28,6 +28,7 @@ class Costs:
     elements: int = 1  # the N to plan for
     microbatches: int = 1  # the M to plan for
     budget: int = 1 << 62
+    margin: float = 0.0  # the share of the budget that is left for errors of the forecast
     goal: str = "bytes"  # or "auto", which never refuses, or "min"
     sync: bool = True  # False under no_sync: reduce nothing
     holding: bool = False  # whole gradients are left from an earlier no_sync call

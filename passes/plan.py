@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from fsdpc.passes.costs import Costs, Sizes
@@ -25,17 +26,19 @@ class Plan:
         costs = Costs.of(step)
         problem, shards, scratch = problem_of(step, costs)
         leanest = problem.blocking([])
-        if costs.goal == "bytes" and leanest.peak > costs.budget:
-            parts = parts_of_peak(leanest, costs, scratch)
-            raise MemoryBudgetError(costs.budget, leanest.peak, parts)
-        budget = costs.budget
+        budget = int(costs.budget * (1 - costs.margin))
+        # Measurements differ a little between steps, so a budget that we named stays good.
+        if costs.goal == "bytes" and leanest.peak > costs.budget * (1 - costs.margin / 2):
+            least = math.ceil(leanest.peak / (1 - costs.margin))
+            raise MemoryBudgetError(costs.budget, least, parts_of_peak(leanest, costs, scratch))
         if costs.goal == "min":
             budget = min(budget, overlapped(problem).peak)
         # The margin in an automatic budget is ours, so it is no reason to refuse a job.
         budget = max(budget, leanest.peak)
         schedule = search(problem, budget)
         _annotate(step, schedule, shards)
-        forecast(schedule, costs, budget, scratch).store(step)
+        shown = budget if costs.goal == "min" else max(budget, costs.budget)
+        forecast(schedule, costs, shown, scratch).store(step)
         for shard, (decision, reason) in zip(shards, decisions(schedule, budget), strict=True):
             assert shard.op is not None
             shard.op.set(decision=decision, reason=reason)

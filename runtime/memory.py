@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,6 +30,8 @@ def measure(engine: Engine, activations: int) -> Resident:
     shards = _model_bytes(engine)
     state, step, existing = optimizers.footprint(engine.weights)
     other = 0
+    if len(coordinator.engines) > 1:
+        gc.collect()  # a model that was dropped lingers in reference cycles
     for each in list(coordinator.engines.values()):
         if each is not engine:
             trainable = [weight for weight in each.weights if weight.trainable]

@@ -91,8 +91,8 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     is_property = name == "__get__"
     if is_property:
         name = getattr(getattr(func, "__self__", None), "__name__", "")
-    if name == "register_hook":
-        args = (args[0], _unless_none(args[1]))
+    if name in _HOOK_GUARDS:
+        args = (args[0], _HOOK_GUARDS[name](args[1]))
     with private.no_torch_function():
         if name not in _VIEWING_PROPERTIES if is_property else name in _METADATA:
             return func(*args, **kwargs)
@@ -146,8 +146,18 @@ class _Recipe:
 
 
 def _unless_none(hook: Callable[[Tensor], Any]) -> Callable[[Tensor | None], Any]:
-    """A parameter is in the graph even when no gradient comes its way."""
+    """A parameter is in the graph even when no gradient comes its way, and autograd calls hooks."""
     return lambda grad: None if grad is None else hook(grad)
+
+
+def _unless_passed_over(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    return lambda param: None if getattr(weight_of(param), "passed_over", False) else hook(param)
+
+
+_HOOK_GUARDS: dict[str, Any] = {
+    "register_hook": _unless_none,
+    "register_post_accumulate_grad_hook": _unless_passed_over,
+}
 
 
 def _needs_whole(tensors: list[Tensor]) -> bool:

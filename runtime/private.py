@@ -273,10 +273,12 @@ def global_state() -> str:
     return str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
 
 
-def static_inputs() -> list[int]:
-    """Positions of the parameters and buffers in the graph that AOTAutograd is splitting."""
-    context = torch._guards.TracingContext.try_get()
-    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+def input_position(placeholder: torch.fx.Node) -> int | None:
+    """Which input of Dynamo's graph a placeholder of AOTAutograd's stands for."""
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+
+    description = placeholder.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def shape_environment() -> Any:

@@ -77,7 +77,8 @@ def read_stray(engine: Engine, weight: Weight) -> Tensor:
         if found is not None and found.requires_grad == needs_grad:
             return found
     run.end_stray()
-    run.stray = Visit(run, engine, weight.name, [weight])
+    # A checkpoint inside a layer recomputes without entering it. That is still the layer's site.
+    run.stray = Visit(run, engine, weight.layer if private.in_backward() else weight.name, [weight])
     return run.stray.wholes[weight]
 
 
@@ -114,6 +115,8 @@ class _Collect(torch.autograd.Function):
         if not (
             run.coordinator.gradients.selective or hooked and run.sync and run.expects_backward
         ):
+            for weight in weights if hooked else ():
+                weight.passed_over = True
             return (None,) * (3 + len(weights))
         run.coordinator.settle()
         return None, None, None, *(weight.take_reduced() for weight in weights)
@@ -228,6 +231,9 @@ class SavedTensors:
         return tensor
 
 
+_TRANSPOSES = ("TBackward0", "TransposeBackward0", "PermuteBackward0")
+
+
 def _source_of_cast(tensor: Tensor) -> tuple[Visit, Weight] | None:
     """The weight that `tensor` is a low-precision copy of, or a view of such a copy."""
     base = private.view_base(tensor)
@@ -236,8 +242,13 @@ def _source_of_cast(tensor: Tensor) -> tuple[Visit, Weight] | None:
         return None
     source: Any
     source, index = node.next_functions[0]
+    if source is not None and source.name() in _TRANSPOSES and base.dim() == 2:
+        # The copy of a transposed weight has the same bytes in the same order.
+        base, (source, index) = base.detach().t(), source.next_functions[0]
     visit = getattr(source, "visit", None)
     if not isinstance(visit, Visit) or not base.is_contiguous():
         return None
     weight = source.weights[index]
-    return (visit, weight) if base.device == weight.link.device else None
+    return (
+        (visit, weight) if (base.device, base.shape) == (weight.link.device, weight.shape) else None
+    )

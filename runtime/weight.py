@@ -47,6 +47,7 @@ class Weight:
         self.shard_shape = torch.Size((own_rows, *rest) if shape else ())
         self.gradient: Tensor | None = None  # whole, from this rank alone
         self.owns_gradient = False
+        self.passed_over = False  # autograd last reached `param` with no gradient
         self.reduced: Tensor | None = None  # this rank's shard of the mean
 
     def bind(self, param: DTensor) -> None:
@@ -127,6 +128,7 @@ class Weight:
 
     def take_reduced(self) -> DTensor | None:
         reduced, self.reduced = self.reduced, None
+        self.passed_over = reduced is None
         return None if reduced is None else private.dtensor_like(reduced, self.param)
 
     def forget_gradients(self) -> None:

@@ -36,6 +36,7 @@ def _serve(rank, size, store, pipe, group_timeout):
     )
     import fsdpc  # noqa: F401
 
+    gc.freeze()  # later collections then skip what was imported
     while (call := pipe.recv()) is not None:
         function, args, kwargs = call
         try:
@@ -45,7 +46,6 @@ def _serve(rank, size, store, pipe, group_timeout):
             pipe.send((False, traceback.format_exc()))
         torch.compiler.reset()
         gc.collect()
-        gc.freeze()  # later collections then skip what was imported
     dist.destroy_process_group()
 
 

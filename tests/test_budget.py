@@ -84,10 +84,10 @@ def outgrow():
     lengths = (60, 64, 64, 64, 64 + 400 * rank, 64, 64 + 400 * rank, 64)
     _, roomy = measured("auto", 0, lengths[:4])
     _, lean = measured("min", 0, lengths)
-    budget = max(roomy, lean)
+    budget = int(1.04 * max(roomy, lean))
     _, unbounded = measured("auto", 0, lengths)
     peak, forecast = measured(budget, 0, lengths)
-    assert max(peak, forecast) <= budget < unbounded
+    assert max(peak, forecast) <= budget < unbounded, (peak, forecast, roomy, lean, unbounded)
 
 
 def test_a_longer_batch_on_one_rank_moves_all_to_a_leaner_plan(ranks):

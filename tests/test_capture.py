@@ -64,8 +64,8 @@ def vary_shapes():
 
 def test_layers_traced_apart_share_a_region_and_sizes_stay_symbolic(ranks):
     for static, symbolic, later in ranks(2).run(vary_shapes):
-        assert static == (11, 2)
-        assert symbolic == later == (22, 4)
+        assert static == (11, 3)  # the first layer's input needs no gradient
+        assert symbolic == later == (22, 6)
 
 
 class Scaled(models.Block):

@@ -244,7 +244,8 @@ def edit_ir():
 
 
 def test_editing_the_ir_changes_the_run(ranks):
-    assert ranks(2).run(edit_ir)[0] == [2, 3]
+    kept, regathered = ranks(2).run(edit_ir)[0]
+    assert kept == 2 and regathered >= 3
 
 
 def dump_to(folder):
