@@ -74,4 +74,6 @@ class Capture:
             ),
             # Layers share code, so a hook on one of them has to fail a guard.
             skip_nnmodule_hook_guards=False,
+            # Otherwise a checkpointed layer that sets any attribute runs uncompiled.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         )

@@ -123,7 +123,6 @@ class CpuEvent:
                 self.job(self._turn())
         except BaseException as error:
             self.error = error
-        self.job = None
         self.off_link.set()
         self.done.set()
 
@@ -136,6 +135,7 @@ class CpuEvent:
 
     def wait(self) -> None:
         self.done.wait()
+        self.job = None
         if self.error is not None:
             raise self.error
 
@@ -143,7 +143,8 @@ class CpuEvent:
 class CpuStreams:
     def __init__(self) -> None:
         self.queues: dict[str, queue.SimpleQueue[CpuEvent | None]] = {}
-        self.unfinished: deque[CpuEvent] = deque()
+        self.unfinished: deque[threading.Event] = deque()
+        self.link: threading.Event | None = None
 
     def submit(self, stream: str, job: Job) -> Event:
         if stream not in self.queues:
@@ -153,9 +154,10 @@ class CpuStreams:
             thread.start()
             atexit.register(_stop, jobs, thread)
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
-            self.unfinished.popleft().done.wait()
-        event = CpuEvent(job, self.unfinished[-1].off_link if self.unfinished else None)
-        self.unfinished.append(event)
+            self.unfinished.popleft().wait()
+        event = CpuEvent(job, self.link)
+        self.link = event.off_link
+        self.unfinished.append(event.done)
         self.queues[stream].put(event)
         return event
 
@@ -169,6 +171,7 @@ class CpuStreams:
 def _serve(jobs: queue.SimpleQueue[CpuEvent | None]) -> None:
     while (event := jobs.get()) is not None:
         event.run()
+        del event  # it may be all that holds a dropped job's buffers
 
 
 def _stop(jobs: queue.SimpleQueue[CpuEvent | None], thread: threading.Thread) -> None:
