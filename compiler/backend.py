@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,8 +14,11 @@ from torch import nn
 from fsdpc.compiler.capture import Capture
 from fsdpc.compiler.options import Options, inductor_settings
 from fsdpc.compiler.planning import StepCompiler
-from fsdpc.runtime import layers, private, sharding, world
-from fsdpc.runtime.engine import Engine, engine_for
+from fsdpc.runtime import assembly, layers, private, world
+from fsdpc.runtime.engine import Engine
+from fsdpc.runtime.group import Group
+from fsdpc.runtime.interceptor import Interceptor, boundary_of, engine_for
+from fsdpc.runtime.meeting import OPEN
 
 _RIGHT_LINE = 'model = torch.compile(model, backend="fsdpc")'
 
@@ -27,6 +31,9 @@ def backend(graph: Any, inputs: Any, **_: Any) -> Any:
 class ShardedModule(private.CompiledModule):
     def make_forward(self, module: nn.Module) -> Callable[..., Any]:
         return functools.partial(_call_compiled, module, module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModule:
+        return ShardedModule(copy.deepcopy(private.unwrap(self), memo))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -68,8 +75,18 @@ def _compile(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     parsed, inductor = Options.parse(options), inductor_settings(mode)
-    in_place = private.module_behind(target)
-    model = in_place if in_place is not None else private.unwrap(target)
+    in_place = (
+        target.boundary.cut.module
+        if isinstance(target, Interceptor)
+        else private.module_behind(target)
+    )
+    model = (
+        in_place
+        if in_place is not None
+        else target
+        if boundary_of(target)
+        else private.unwrap(target)
+    )
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"backend='fsdpc' was given {getattr(target, '__qualname__', target)!r}, but it needs "
@@ -81,29 +98,50 @@ def _compile(
             f"{type(model).__name__} has no parameters to shard. "
             f"Compile the whole model: {_RIGHT_LINE}"
         )
-    sharding.check_shardable(model)
-    cuts = layers.find_cuts(model, parsed.layers)
-    mesh = parsed.mesh or world.default_mesh(any(param.is_cuda for param in model.parameters()))
-    agreed = {
-        "layers": [cut.name for cut in cuts if cut.role == "layer"],
-        "memory_budget": parsed.memory_budget,
-        "mp_policy": repr(parsed.mp_policy),
-    }
-    with torch.inference_mode(False):
-        engine = Engine(model, cuts, mesh, parsed.mp_policy, agreed)
+    engine = _shard(model, parsed, set(options or ()))
     capture = Capture(inductor if parsed.kernels == "inductor" else None, fullgraph, dynamic)
-    if not disable:
-        capture.install(engine.boundaries)
-    engine.compiler = StepCompiler(engine, parsed, capture)
+    engine.compiler, engine.is_compiled = StepCompiler(engine, parsed, capture, not disable), True
     if in_place is None:
         return ShardedModule(model)
-    call = private.interceptor(model)
-    # `Module.compile` puts this where our interceptor is, so it must lead to the engine too.
-    return functools.partial(_call_in_place, *call.args, call)
+    return functools.partial(_call_compiled, model, private.interceptor(model))
 
 
-def _call_in_place(boundary: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _call_compiled(boundary.cut.module, call, *args, **kwargs)
+def _shard(model: nn.Module, options: Options, given: set[str]) -> Engine:
+    """Shards whatever `fully_shard` has not."""
+    inner = assembly.inner_engines(model)
+    if any(engine.is_compiled for engine in inner):
+        raise ValueError(
+            f"This {type(model).__name__}, or a part of it, is already sharded by fsdpc's backend. "
+            f"Compile a model once, and at its root: {_RIGHT_LINE}"
+        )
+    own = boundary_of(model)
+    for name in given & ({"layers", "mesh", "mp_policy", "offload_policy"} if own else {"layers"}):
+        if inner:
+            raise ValueError(
+                f"options[{name!r}] would have no effect, because fully_shard has made this "
+                "model's groups. Remove the option, and give the setting to fully_shard."
+            )
+    if own is not None:
+        if own.engine.model is not model:
+            raise ValueError(
+                f"{own.name!r} is a part of a sharded model. Compile that model: {_RIGHT_LINE}"
+            )
+        budget = {"what": "compiling a model", "memory_budget": options.memory_budget}
+        own.engine.coordinator.meet(OPEN, budget)
+        own.engine.books.clear()
+        own.engine.latest = None
+        return own.engine
+    dims = assembly.shard_dims(assembly.untaken(model))
+    cuts = layers.find_cuts(
+        model, options.layers, [b.cut.module for e in inner for b in e.boundaries]
+    )
+    mesh = options.mesh or (inner[0].groups[0].mesh if inner else world.default_mesh(model))
+    agreed = {
+        "layers": [cut.name for cut in cuts if cut.role == "layer"],
+        "memory_budget": options.memory_budget,
+    }
+    group = Group(mesh, options.mp_policy, options.offload_policy)
+    return assembly.shard(model, cuts, group, agreed, dims)
 
 
 private.register_backend("fsdpc", backend, _take_over)

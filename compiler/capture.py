@@ -44,7 +44,7 @@ class Capture:
         for boundary in boundaries:
             cut = boundary.cut
             # Dynamo gives up on a loop with a break in it, so it need not try the trunk.
-            if cut.role == "trunk":
+            if cut.role == "trunk" or boundary.own_call is not None:
                 continue
             small = sum(weight.whole_bytes for weight in boundary.weights) < _NEGLIGIBLE * total
             if cut.role == "part" and small and len(cut.owners) == 1:

@@ -23,6 +23,7 @@ _HEADER = '''"""Emitted by fsdpc. At each `yield` the model computes one site.""
 
 
 def step(rt, microbatches):'''
+_KEYWORDS = ("ranks", "retain", "retained", "stream", "copy_stream")
 _SUFFIXES = {GATHERING: "gather", WHOLE: "whole", REDUCING: "reduce"}
 
 
@@ -136,10 +137,11 @@ class _Emitter:
             layer = [repr(op.attrs["layer"])] if op.name != "fsdp.loss" else []
             return f"yield rt.{method}({', '.join([*layer, *(self.names[v] for v in op.reads)])})"
         operand = op.operands[0]
-        argument = self.trainable[operand] if method == "reduce_scatter" else self.names[operand]
+        argument = (self.trainable if "reduce" in method else self.names)[operand]
         if method == "microbatch":
             return f"yield rt.microbatch({argument})"
-        if "stream" in op.attrs:
-            argument += f", stream={op.attrs['stream']!r}"
+        argument += "".join(
+            f", {name}={op.attrs[name]!r}" for name in _KEYWORDS if name in op.attrs
+        )
         target = f"{self.define(op.result, self.stems[operand])} = " if op.results else ""
         return f"{target}rt.{method}({argument})"

@@ -7,18 +7,26 @@ from typing import Any
 
 from fsdpc.passes.costs import Costs
 from fsdpc.passes.mlir import SHARD, Step
+from fsdpc.runtime.group import Group
 from fsdpc.runtime.trace import BACKWARD, LOSS, Trace
 from fsdpc.runtime.weight import Weight
 
 
-def import_step(trace: Trace, weights: Mapping[int, tuple[str, Weight]], costs: Costs) -> Step:
+def import_step(
+    trace: Trace,
+    weights: Mapping[int, tuple[str, Weight]],
+    costs: Costs,
+    settings: Mapping[Group, dict[str, Any]],
+) -> Step:
     """`weights` has the name and the weight for each id in the trace."""
     step = Step.parse()
     costs.store(step)
     shards = {}
     written = {each for site in trace.sites for each in site.writes}
     for number, (name, weight) in weights.items():
-        declared = _declare(name, weight, number in written)
+        declared = _declare(name, weight, number in written) | settings.get(weight.group, {})
+        if weight.group not in settings:  # another model's
+            declared["model"] = f"{weight.model}: {weight.group.name}"
         step.before.append(step.create("fsdp.weight", [], SHARD, **declared))
         shards[number] = step.before[-1].result
     trained = any(site.kind == BACKWARD for site in trace.sites)
@@ -56,6 +64,13 @@ def _declare(name: str, weight: Weight, trained: bool) -> dict[str, Any]:
         "dtype": str(weight.compute_dtype).removeprefix("torch."),
         "reduce_dtype": str(weight.reduce_dtype).removeprefix("torch."),
     }
+    group = weight.group
+    if group.by_hand:
+        attrs |= {"group": group.name, "ranks": group.link.size}
+    if group.replicas > 1:
+        attrs["replicas"] = group.replicas
+    if group.offloads:
+        attrs["offloaded_bytes"] = weight.width * weight.dtype.itemsize
     if not trained:
         attrs["frozen"] = True
     elif weight.reduce_dtype != weight.compute_dtype:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from fsdpc.runtime import private
 from fsdpc.runtime.layers import LayerName, parse_layer_names
@@ -34,6 +34,7 @@ class Options:
     memory_budget: int | str = "auto"
     mesh: DeviceMesh | None = None
     mp_policy: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
+    offload_policy: OffloadPolicy = field(default_factory=OffloadPolicy)
     kernels: str = "inductor"
     dump: Path | None = None
 
@@ -81,26 +82,41 @@ def _parse_kernels(value: Any) -> str:
     return value
 
 
-def _parse_mesh(value: Any) -> DeviceMesh:
-    if not isinstance(value, DeviceMesh) or value.ndim != 1:
+def check_mesh(value: Any, source: str) -> DeviceMesh:
+    if not isinstance(value, DeviceMesh) or value.ndim > 2:
         raise ValueError(
-            f"options['mesh'] is {value!r}. Give a DeviceMesh of one dimension, such as "
-            "init_device_mesh('cuda', (world_size,))."
+            f"{source} is {value!r}. Give a DeviceMesh of 1 dimension for FSDP, or of 2 for HSDP. "
+            "Slice a larger one, as in mesh['replicate', 'shard']."
         )
-    if value.get_coordinate() is None or value.mesh.tolist() != sorted(value.mesh.tolist()):
-        raise ValueError(f"options['mesh'] is {value!r}. It must list this rank, and be ascending.")
+    if value.ndim == 2 and value.mesh_dim_names is None:
+        raise ValueError(
+            f"{source} is {value!r}, whose dimensions have no names. For HSDP, build it with "
+            "mesh_dim_names=('replicate', 'shard')."
+        )
+    rows = value.mesh.reshape(-1, value.size(-1)).tolist()
+    if value.get_coordinate() is None or any(row != sorted(row) for row in rows):
+        raise ValueError(
+            f"{source} is {value!r}. It must hold this rank, with ranks ascending along its last "
+            "dimension, as init_device_mesh gives them."
+        )
     return value
 
 
-def _parse_policy(value: Any) -> MixedPrecisionPolicy:
+def check_policy(value: Any, source: str) -> MixedPrecisionPolicy:
     if isinstance(value, MixedPrecisionPolicy):
         dtypes = (value.param_dtype, value.reduce_dtype, value.output_dtype)
         if all(d is None or isinstance(d, torch.dtype) and d.is_floating_point for d in dtypes):
             return value
     raise ValueError(
-        f"options['mp_policy'] is {value!r}. Give a torch.distributed.fsdp.MixedPrecisionPolicy "
-        "whose dtypes are floating point, such as MixedPrecisionPolicy(torch.bfloat16)."
+        f"{source} is {value!r}. Give a fsdpc.MixedPrecisionPolicy whose dtypes are floating "
+        "point, such as MixedPrecisionPolicy(torch.bfloat16)."
     )
+
+
+def check_offload(value: Any, source: str) -> OffloadPolicy:
+    if not isinstance(value, OffloadPolicy):
+        raise ValueError(f"{source} is {value!r}. Give fsdpc.CPUOffloadPolicy(), or leave it out.")
+    return value
 
 
 def _parse_dump(value: Any) -> Path:
@@ -120,8 +136,9 @@ def _parse_dump(value: Any) -> Path:
 _PARSERS: dict[str, Any] = {
     "layers": lambda value: parse_layer_names(value, "options['layers']"),
     "memory_budget": parse_budget,
-    "mesh": _parse_mesh,
-    "mp_policy": _parse_policy,
+    "mesh": lambda value: check_mesh(value, "options['mesh']"),
+    "mp_policy": lambda value: check_policy(value, "options['mp_policy']"),
+    "offload_policy": lambda value: check_offload(value, "options['offload_policy']"),
     "kernels": _parse_kernels,
     "dump": _parse_dump,
 }

@@ -22,9 +22,11 @@ from fsdpc.passes.forecast import Forecast, MemoryBudgetError
 from fsdpc.passes.mlir import Step
 from fsdpc.runtime.book import Situation
 from fsdpc.runtime.engine import Engine
+from fsdpc.runtime.group import Settings
 from fsdpc.runtime.memory import Resident
 from fsdpc.runtime.program import Program
 from fsdpc.runtime.trace import Trace
+from fsdpc.runtime.weight import Weight
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
@@ -78,8 +80,13 @@ def _thresholds(options: Sequence[Compiled]) -> list[tuple[int, Compiled]]:
 
 
 class StepCompiler:
-    def __init__(self, engine: Engine, options: Options, capture: Capture) -> None:
-        self.engine, self.options, self.capture = engine, options, capture
+    def __init__(self, engine: Engine, options: Options, capture: Capture, captures: bool) -> None:
+        self.engine, self.options, self.capture, self.captures = engine, options, capture, captures
+        if captures:
+            capture.install(engine.boundaries)
+
+    def copy_for(self, engine: Engine) -> StepCompiler:
+        return StepCompiler(engine, self.options, self.capture, self.captures)
 
     def capturing(self) -> AbstractContextManager[None]:
         return self.capture.capturing()
@@ -90,14 +97,17 @@ class StepCompiler:
     def plan(self, trace: Trace, resident: Resident, situation: Situation) -> Plan:
         costs = self._costs(trace, resident, situation)
         counts = _PLANNED_COUNTS if situation.looped else (1,)
-        options = [self._compile(trace, replace(costs, microbatches=count)) for count in counts]
+        options = [
+            self._compile(trace, replace(costs, microbatches=count), situation.constraints)
+            for count in counts
+        ]
         return Plan(options, int(costs.budget * (1 - _MARGIN / 2)))
 
     def _costs(self, trace: Trace, resident: Resident, situation: Situation) -> Costs:
         engine, budget = self.engine, self.options.memory_budget
-        link = engine.coordinator.link
+        assert engine.link_costs is not None
+        link = max(engine.weights, key=lambda weight: weight.whole_bytes).link
         trainable = [weight for weight in engine.weights if weight.trainable]
-        casts = any(weight.reduce_dtype != weight.compute_dtype for weight in trainable)
         return Costs(
             ranks=link.size,
             elements=trace.size.elements,
@@ -108,8 +118,8 @@ class StepCompiler:
             holding=situation.holding,
             other_calls=situation.other_calls,
             **engine.link_costs._asdict(),
-            gather_scratch=link.transport.gather_scratch,
-            reduce_scratch=link.transport.reduce_scratch + casts * link.transport.cast_scratch,
+            gather_scratch=max(_gather_scratch(weight) for weight in engine.weights),
+            reduce_scratch=max(_reduce_scratch(weight) for weight in engine.weights),
             shards=resident.shards,
             gradients=situation.has_grads * sum(weight.shard_bytes for weight in trainable),
             optimizer=resident.optimizer,
@@ -117,21 +127,24 @@ class StepCompiler:
             other=resident.other,
         )
 
-    def _compile(self, trace: Trace, costs: Costs) -> Compiled:
+    def _compile(self, trace: Trace, costs: Costs, settings: Settings) -> Compiled:
         try:
-            return self._lower(trace, costs, pipeline.PIPELINE)
+            return self._lower(trace, costs, settings, pipeline.PIPELINE)
         except MemoryBudgetError:
             pass
         # Buckets follow the measured link. The least budget that we name must not.
         plain = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in pipeline.PIPELINE]
-        return self._lower(trace, costs, plain)
+        return self._lower(trace, costs, settings, plain)
 
-    def _lower(self, trace: Trace, costs: Costs, passes: Sequence[pipeline.Pass]) -> Compiled:
+    def _lower(
+        self, trace: Trace, costs: Costs, settings: Settings, passes: Sequence[pipeline.Pass]
+    ) -> Compiled:
         engine = self.engine
         used = sorted({each for site in trace.sites for each in site.reads | site.writes})
         found = [engine.coordinator.weights[each] for each in used]
         weights = {w.id: (engine.label(w.model, w.name), w) for w in found}
-        step = import_step(trace, weights, costs)
+        given = {group: dict(dict(settings).get(group.name, ())) for group in engine.groups}
+        step = import_step(trace, weights, costs, given)
         dump = Dump(self.options.dump) if self.options.dump else None
         if dump:
             dump.module("import", step)
@@ -139,6 +152,16 @@ class StepCompiler:
         path = dump.path("step.py") if dump else None
         program = emitter.load(emitter.emit(step), dict(weights.values()), path)
         return Compiled(program, Forecast.of(step), _decisions(step))
+
+
+def _gather_scratch(weight: Weight) -> float:
+    return weight.group.gather_link.transport.gather_scratch + bool(weight.dim)
+
+
+def _reduce_scratch(weight: Weight) -> float:
+    transport = weight.group.reduce_link.transport
+    copied = bool(weight.dim) or weight.reduce_dtype != weight.compute_dtype
+    return transport.reduce_scratch + copied * transport.cast_scratch
 
 
 def _decisions(step: Step) -> list[Decision]:

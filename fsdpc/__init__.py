@@ -1,8 +1,23 @@
 """Fully sharded data parallelism in one line: `torch.compile(model, backend="fsdpc")`."""
 
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
 import fsdpc.compiler.backend  # noqa: F401  (registers the backend)
 from fsdpc import microbatches
 from fsdpc.accumulation import forward_backward
 from fsdpc.compiler.explain import explain
+from fsdpc.module import FSDPModule, UnshardHandle
+from fsdpc.sharding import fully_shard, register_fsdp_forward_method
 
-__all__ = ["explain", "forward_backward", "microbatches"]
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "UnshardHandle",
+    "explain",
+    "forward_backward",
+    "fully_shard",
+    "microbatches",
+    "register_fsdp_forward_method",
+]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fsdpc.passes.costs import setting
 from fsdpc.passes.mlir import Step
 
-STREAMS = {"fsdp.all_gather": "gather", "fsdp.reduce_scatter": "reduce"}
+STREAMS = {
+    "fsdp.all_gather": "gather",
+    "fsdp.reduce_scatter": "reduce",
+    "fsdp.all_reduce": "all-reduce",
+}
 
 
 @dataclass(frozen=True)
 class AssignStreams:
-    """Afterwards every collective names its stream. Gathers and reductions have one each, so that
-    the copies of one overlap the transfer of the other. A stream set by hand is kept.
+    """Afterwards every collective names its stream. Each kind has its own, so that the copies of
+    one overlap the transfer of another, and so have an offloaded shard's copies to and from the
+    host. A stream set by hand is kept.
 
         "fsdp.all_gather"(%s)    =>    "fsdp.all_gather"(%s) {stream = "gather"}
     """
@@ -21,3 +27,5 @@ class AssignStreams:
         for op in step.ops():
             if op.name in STREAMS and "stream" not in op.attrs:
                 op.set(stream=STREAMS[op.name])
+                if setting(op.operands[0], "offloaded_bytes") is not None:
+                    op.set(copy_stream="copy")

@@ -16,7 +16,11 @@ _MOST_PIECES = 4
 class _Group:
     weights: list[Op]
     sites: tuple[int, ...]  # the forward sites that read it
-    dtypes: tuple[str | None, ...]
+    dtypes: tuple[str | None, ...]  # and whatever else the weights of a collective must share
+
+    @property
+    def by_hand(self) -> bool:
+        return "group" in self.weights[0].attrs
 
     @property
     def bytes(self) -> int:
@@ -29,6 +33,7 @@ class Bucket:
 
     With `resize`, the link's costs decide more: a bucket that takes less time than a collective's
     latency joins its neighbour, and a very long one is split, so that others can pass it.
+    A group that was made by hand stays as it is.
 
         "fsdp.forward"(%q, %k)    =>    %b = "fsdp.bucket"(%q, %k)
                                         "fsdp.forward"(%b)
@@ -82,12 +87,12 @@ def _by_layer(step: Step, even: float) -> list[_Group]:
     again = {tuple(sites[weight]) for weight in sites if weight in read_again}
     groups: dict[object, _Group] = {}
     for weight, uses in sites.items():
-        dtypes = (weight.attrs.get("dtype"), weight.attrs.get("reduce_dtype"))
+        dtypes = tuple(weight.attrs.get(key) for key in ("group", "model", "dtype", "reduce_dtype"))
         # A table of embeddings need not come back with the norm beside it.
         apart = (
             tuple(uses) in again and weight not in read_again and weight.attrs["bytes"] > 4 * even
         )
-        key = (tuple(uses), dtypes, apart)
+        key = dtypes if "group" in weight.attrs else (tuple(uses), dtypes, apart)
         groups.setdefault(key, _Group([], tuple(uses), dtypes)).weights.append(weight)
     return list(groups.values())
 
@@ -101,7 +106,7 @@ def _merged(groups: list[_Group], even: float, costs: Costs) -> list[_Group]:
     open_groups: dict[object, tuple[_Group, int]] = {}
     for group in groups:
         previous, site = open_groups.get(group.dtypes, (None, 0))
-        if len(group.sites) != 1:
+        if len(group.sites) != 1 or group.by_hand:
             result.append(group)
             continue
         if (
@@ -119,6 +124,8 @@ def _merged(groups: list[_Group], even: float, costs: Costs) -> list[_Group]:
 
 def _split(group: _Group, even: float) -> list[_Group]:
     count = min(int(group.bytes / max(_PIECE_LATENCIES * even, 1)), _MOST_PIECES) or 1
+    if group.by_hand:
+        return [group]
     pieces = [_Group([], group.sites, group.dtypes) for _ in range(count)]
     total, passed = max(group.bytes, 1), 0
     for weight in group.weights:

@@ -38,6 +38,9 @@ class Costs:
     gather_seconds_per_byte: float = 1e-9
     reduce_latency: float = 1e-5
     reduce_seconds_per_byte: float = 1e-9
+    all_reduce_latency: float = 0.0
+    all_reduce_seconds_per_byte: float = 0.0
+    copy_seconds_per_byte: float = 0.0
     gather_scratch: float = 0.0  # a running collective's buffers, as a multiple of its bucket
     reduce_scratch: float = 0.0
 
@@ -78,17 +81,31 @@ class Sizes:
     gradient: int  # as autograd gives it, in the gathered dtype
     accumulated: int  # whole, in the reduce dtype
     shard_gradient: int
+    sent: int  # one rank's part of `accumulated`
+    staged: int  # the device's copy of offloaded shards, while they are gathered
 
     @staticmethod
     def of(shard: Value, ranks: int) -> Sizes:
         weights = [op.attrs for op in weights_of(shard)]
         trainable = [attrs for attrs in weights if not attrs.get("frozen")]
+        ranks = weights[0].get("ranks", ranks)
+        accumulated = sum(attrs.get("reduce_bytes", attrs["bytes"]) for attrs in trainable)
         return Sizes(
             sum(attrs["bytes"] for attrs in weights),
             sum(attrs["bytes"] for attrs in trainable),
-            sum(attrs.get("reduce_bytes", attrs["bytes"]) for attrs in trainable),
+            accumulated,
             sum(attrs.get("shard_bytes", attrs["bytes"] // ranks) for attrs in trainable),
+            accumulated // ranks,
+            sum(attrs.get("offloaded_bytes", 0) for attrs in weights),
         )
+
+
+def reserved(shard: Value, size: Sizes) -> int:
+    """Memory that a bucket's settings take, counted through the whole step."""
+    total = size.whole // setting(shard, "reshard_to") if setting(shard, "reshard_to") else 0
+    if setting(shard, "retain") or setting(shard, "retained"):
+        total += size.whole
+    return total + size.sent * (setting(shard, "replicas", 1) > 1)
 
 
 def weights_of(shard: Value) -> Sequence[Op]:
@@ -96,6 +113,11 @@ def weights_of(shard: Value) -> Sequence[Op]:
     if op is None or op.name not in ("fsdp.weight", "fsdp.bucket"):
         raise InvalidIR("A shard must come straight from fsdp.weight or fsdp.bucket.")
     return [op] if op.name == "fsdp.weight" else [v.op for v in op.operands if v.op is not None]
+
+
+def setting(shard: Value, name: str, default: Any = None) -> Any:
+    """An attribute that all weights of a bucket share, such as a constraint set by hand."""
+    return weights_of(shard)[0].attrs.get(name, default)
 
 
 def name_of(shard: Value) -> str:

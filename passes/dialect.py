@@ -29,7 +29,7 @@ class Whole(Fsdp.Type, name="whole"):
 
 
 class Reducing(Fsdp.Type, name="reducing"):
-    """A reduce-scatter in flight."""
+    """A reduce-scatter or all-reduce in flight."""
 
 
 Weights = Shard[()] | Whole[()]  # sites read shards until the gathers are inserted
@@ -58,7 +58,7 @@ class BucketOp(Fsdp.Operation, name="bucket"):
         owners = [getattr(value.owner, "operation", None) for value in self.operands]
         if not owners or any(owner is None or owner.name != "fsdp.weight" for owner in owners):
             return _refuse(self, "takes one or more results of fsdp.weight")
-        for key in ("dtype", "reduce_dtype"):
+        for key in ("dtype", "reduce_dtype", "group", "model"):
             if len({str(op.attributes[key]) for op in owners if key in op.attributes}) > 1:
                 return _refuse(self, f"mixes weights of different {key}")
         return True
@@ -71,6 +71,13 @@ class AllGatherOp(Fsdp.Operation, name="all_gather"):
 
 class ReduceScatterOp(Fsdp.Operation, name="reduce_scatter"):
     """Averages over ranks what `fsdp.backward` has added up for these weights so far."""
+
+    shard: ext.Operand[Shard[()]]
+    pending: ext.Result[Reducing[()]]
+
+
+class AllReduceOp(Fsdp.Operation, name="all_reduce"):
+    """Sums over replicas the shards of the gradient that reduce-scatters have left."""
 
     shard: ext.Operand[Shard[()]]
     pending: ext.Result[Reducing[()]]
@@ -90,7 +97,9 @@ class WaitOp(Fsdp.Operation, name="wait"):
 
 
 class ReshardOp(Fsdp.Operation, name="reshard"):
-    """Frees gathered weights."""
+    """Frees gathered weights. With `ranks = k` it keeps a k-th, for a gather with the same
+    attribute. With `retain` it leaves them whole, for the next step's gather marked `retained`.
+    """
 
     whole: ext.Operand[Whole[()]]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from fsdpc.passes.costs import Costs, show_bytes
 from fsdpc.passes.mlir import Step
@@ -41,6 +41,14 @@ class Forecast:
     @staticmethod
     def of(step: Step) -> Forecast:
         return Forecast(**step.get("fsdp.forecast"))
+
+    def plus(self, seconds: float = 0.0, wire: int = 0, wire_each: int = 0) -> Forecast:
+        """With more time and bytes in each step, and `wire_each` in each microbatch."""
+        return replace(
+            self,
+            seconds=f"{self.seconds} + {seconds!r}",
+            wire=f"{self.wire} + {wire} + {wire_each}*M",
+        )
 
     def store(self, step: Step) -> None:
         step.put("fsdp.forecast", asdict(self))
@@ -93,7 +101,10 @@ def decisions(schedule: Schedule, budget: int) -> list[tuple[str, str]]:
         said = list(dict.fromkeys(words[kind, across][taken] for kind, across, taken in mine))
         reads = [site for site in problem.uses.get((READ, index), []) if site < problem.period]
         reasons = []
-        if not any(kind == READ and not across for kind, across, _ in mine):
+        if bucket.keep is not None:
+            said.insert(0, words[READ, False][bucket.keep])
+            reasons.append("set by hand")
+        elif not any(kind == READ and not across for kind, across, _ in mine):
             said.insert(0, "gather once")
             trained = any(site.is_loss for site in problem.microbatch[:-1])
             unread = trained and reads and problem.losses_after[reads[-1]] < problem.period

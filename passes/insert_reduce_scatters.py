@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fsdpc.passes.costs import Costs
+from fsdpc.passes.costs import Costs, setting
 from fsdpc.passes.mlir import REDUCING, Op, Step
 
 
@@ -23,7 +23,11 @@ class InsertReduceScatters:
         for ops in step.segments():
             result: list[Op] = []
             for op in ops:
-                shards = op.writes if op.is_site else []
+                shards = (
+                    [each for each in op.writes if setting(each, "sync", True)]
+                    if op.is_site
+                    else []
+                )
                 reduces = [
                     step.create("fsdp.reduce_scatter", [s], REDUCING, like=op) for s in shards
                 ]

@@ -202,6 +202,17 @@ class Step:
             attrs[_SEGMENTS] = [len(reads), len(writes)]
         return self.create(name, [*reads, *writes], like=like, **attrs)
 
+    def shard_behind(self, value: Value) -> Value:
+        """The shard that a collective, or its result, started from."""
+        while value.type != SHARD:
+            if value.op is None:
+                value = self.loop.operands[3 + self.carried.index(value)]
+            elif value.op is self.loop:
+                value = self.loop.operands[3 + self.loop.results.index(value)]
+            elif value.op is not None:
+                value = value.op.operands[0]
+        return value
+
     def replace_uses(self, new: Mapping[Value, Value]) -> None:
         for op in (*self.ops(), self.loop, self.repeat):
             for index, value in enumerate(op.operands):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 
+from fsdpc.passes.apply_reshard_settings import ApplyReshardSettings
 from fsdpc.passes.assign_streams import AssignStreams
 from fsdpc.passes.bucket import Bucket
 from fsdpc.passes.hoist_gathers import HoistGathers
 from fsdpc.passes.insert_all_gathers import InsertAllGathers
+from fsdpc.passes.insert_all_reduces import InsertAllReduces
 from fsdpc.passes.insert_reduce_scatters import InsertReduceScatters
 from fsdpc.passes.keep_weights import KeepWeights
 from fsdpc.passes.mlir import Step
@@ -34,6 +36,8 @@ PIPELINE: tuple[Pass, ...] = (
     PlaceReshards(),
     Prefetch(),
     OverlapReductions(),
+    InsertAllReduces(),
+    ApplyReshardSettings(),
     AssignStreams(),
     Verify(),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fsdpc.passes.costs import Costs, Sizes
+from fsdpc.passes.costs import Costs, Sizes, reserved, setting
 from fsdpc.passes.forecast import MemoryBudgetError, decisions, forecast, parts_of_peak
 from fsdpc.passes.mlir import InvalidIR, Op, Step, Value
 from fsdpc.passes.planner.place import overlapped
@@ -56,52 +56,70 @@ def _shard_behind(whole: Value) -> Value:
 def problem_of(step: Step, costs: Costs) -> tuple[Problem, list[Value], int]:
     """Also the shard of each bucket, and the bytes that collectives need as scratch."""
     numbers: dict[Value, int] = {}
+    ops = [op for op in step.body if op.is_site]
+    uses = [(list(map(_shard_behind, op.reads)), op.writes) for op in ops]
+    for shard in (shard for reads, writes in uses for shard in (*reads, *writes)):
+        numbers.setdefault(shard, len(numbers))
+    groups: dict[str, list[int]] = {}
+    for shard, number in numbers.items():
+        groups.setdefault(setting(shard, "group"), []).append(number)
     sites = []
-    for op in step.body:
-        if op.is_site:
-            reads, writes = (
-                tuple(numbers.setdefault(shard, len(numbers)) for shard in shards)
-                for shards in (map(_shard_behind, op.reads), op.writes)
+    for op, (reads, writes) in zip(ops, uses, strict=True):
+        own = [s for s in (*reads, *writes) if setting(s, "group") == op.attrs.get("layer")]
+        wanted = setting(own[0], f"{op.name.removeprefix('fsdp.')}_prefetch", ()) if own else ()
+        sites.append(
+            Site(
+                costs.at_site(op, "seconds"),
+                round(costs.at_site(op, "peak")),
+                round(costs.at_site(op, "live")),
+                tuple(numbers[shard] for shard in reads),
+                tuple(numbers[shard] for shard in writes),
+                op.name == "fsdp.loss",
+                tuple(number for name in wanted for number in groups.get(name, ())),
             )
-            peak, live = (round(costs.at_site(op, name)) for name in ("peak", "live"))
-            seconds = costs.at_site(op, "seconds")
-            sites.append(Site(seconds, peak, live, reads, writes, op.name == "fsdp.loss"))
+        )
     written = {bucket for site in sites for bucket in site.writes}
     sizes = [Sizes.of(shard, costs.ranks) for shard in numbers]
-    buckets = [
-        Bucket(
-            size.whole,
-            size.gradient,
-            size.accumulated,
-            size.shard_gradient if index in written and not costs.gradients else 0,
-            costs.gather_seconds(size.whole),
-            costs.reduce_seconds(size.accumulated),
-        )
-        for index, size in enumerate(sizes)
-    ]
+    buckets = [_bucket(shard, sizes[n], costs, n in written) for shard, n in numbers.items()]
+    sent = [index for index in written if buckets[index].sync]
     scratch = int(costs.gather_scratch * max((size.whole for size in sizes), default=0))
-    if costs.sync:
-        scratch += int(
-            costs.reduce_scratch * max((sizes[i].accumulated for i in written), default=0)
-        )
+    scratch += int(costs.reduce_scratch * max((sizes[i].accumulated for i in sent), default=0))
+    scratch += sum(reserved(shard, size) for shard, size in zip(numbers, sizes, strict=True))
     lasting = costs.shards + costs.gradients + costs.optimizer + costs.other
     waiting = costs.other_calls * max((site.live for site in sites if site.is_loss), default=0)
     floor = 0
-    if written and costs.sync:
+    if sent:
         floor = lasting + sum(bucket.shard_gradient for bucket in buckets)
         floor += costs.optimizer_step + sites[-1].live
     problem = Problem(
         buckets,
         sites,
-        costs.ranks,
         costs.microbatches,
         lasting + waiting + scratch,
         floor,
-        costs.sync,
         costs.holding,
         len(step.segments()),
     )
     return problem, list(numbers), scratch
+
+
+def _bucket(shard: Value, size: Sizes, costs: Costs, written: bool) -> Bucket:
+    copy = costs.copy_seconds_per_byte
+    # The copies have a stream of their own, so they count only where they are the slower part.
+    return Bucket(
+        size.whole,
+        size.gradient,
+        size.accumulated,
+        size.shard_gradient if written and not costs.gradients else 0,
+        max(costs.gather_seconds(size.whole), copy * size.staged),
+        max(costs.reduce_seconds(size.accumulated), copy * size.sent * bool(size.staged)),
+        costs.sync and setting(shard, "sync", True),
+        setting(shard, "keep"),
+        setting(shard, "most_in_flight", 0),
+        size.staged,
+        setting(shard, "ranks", costs.ranks),
+        setting(shard, "replicas", 1),
+    )
 
 
 def _annotate(step: Step, schedule: Schedule, shards: list[Value]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fsdpc.passes.costs import Costs, Sizes, name_of, show_bytes, weights_of
+from fsdpc.passes.costs import Costs, Sizes, name_of, reserved, setting, show_bytes, weights_of
 from fsdpc.passes.mlir import SHARD, InvalidIR, Op, Step, Value
 
 # Two trips through the loop's body show all that more would.
@@ -70,6 +70,10 @@ class _Machine:
             self.used += int(factor * max(buckets, default=0))
         losses = [round(costs.at_site(op, "live")) for op in ops if op.name == "fsdp.loss"]
         self.used += costs.other_calls * max(losses, default=0)
+        used = {op.operands[0] for op in ops if op.name == "fsdp.all_gather"}
+        self.used += sum(reserved(shard, self.size(shard)) for shard in used)
+        self.narrowed: dict[Value, int] = {}
+        self.partial: set[Value] = set()  # reduce-scattered, but not summed over replicas
         if costs.holding:
             self.add_gradients({v: None for op in step.body for v in op.writes if op.is_site}, True)
 
@@ -101,9 +105,12 @@ class _Machine:
             if buffer.state == "flying":
                 raise BrokenRule("stream-race", buffer.op, f"of {name} is never awaited")
             raise BrokenRule("leak", buffer.op, f"of {name} is never resharded")
-        if self.costs.sync and self.unsent:
-            weight = next(iter(self.unsent))
-            raise BrokenRule("reduce-once", weight, f"{weight.attrs['fqn']} is never reduced")
+        for weight in self.unsent:
+            if self.costs.sync and weight.attrs.get("sync", True):
+                raise BrokenRule("reduce-once", weight, f"{weight.attrs['fqn']} is never reduced")
+        for shard in self.partial:
+            if setting(shard, "all_reduce", True):
+                raise BrokenRule("reduce-once", end, f"leaves {name_of(shard)} not all-reduced")
         if self.started != self.count:
             raise BrokenRule("microbatches", end, f"follows {self.started} of {self.count}")
         if self.delivered:
@@ -155,7 +162,7 @@ class _Machine:
             self.ready(op, value)
         if op.name == "fsdp.loss":
             for buffer in self.open:
-                if buffer.op.name == "fsdp.reduce_scatter":
+                if buffer.op.name != "fsdp.all_gather":
                     raise BrokenRule("stream-race", buffer.op, "is still in flight at a loss")
         self.check(op, self.used + round(self.costs.at_site(op, "peak")))
         self.activations = round(self.costs.at_site(op, "live"))
@@ -194,7 +201,18 @@ class _Machine:
         self.started += 1
 
     def fsdp_all_gather(self, op: Op) -> None:
-        self.start(op, self.size(op.operands[0]).whole)
+        shard = op.operands[0]
+        if op.attrs.get("ranks") != self.narrowed.pop(shard, None) and "ranks" in op.attrs:
+            raise BrokenRule(
+                "use-after-reshard", op, f"finds no part of {name_of(shard)} to gather"
+            )
+        self.start(op, self.size(shard).whole)
+
+    def fsdp_all_reduce(self, op: Op) -> None:
+        if (shard := op.operands[0]) not in self.partial:
+            raise BrokenRule("reduce-once", op, f"finds no awaited reduction of {name_of(shard)}")
+        self.partial.remove(shard)
+        self.start(op, 0)
 
     def fsdp_reduce_scatter(self, op: Op) -> None:
         shard = op.operands[0]
@@ -203,7 +221,7 @@ class _Machine:
             raise BrokenRule("reduce-once", op, f"finds no new gradient of {name_of(shard)}")
         held = sum(self.unsent.pop(weight) for weight in weights)
         self.used -= held
-        self.start(op, held + self.size(shard).accumulated // self.costs.ranks)
+        self.start(op, held + self.size(shard).sent)
 
     def fsdp_wait(self, op: Op) -> None:
         buffer = self.buffers[op.operands[0]]
@@ -213,9 +231,13 @@ class _Machine:
             buffer.state, self.buffers[op.result] = "ready", buffer
             return
         self.free(buffer)
+        if buffer.op.name == "fsdp.reduce_scatter" and setting(buffer.shard, "replicas", 1) > 1:
+            self.partial.add(buffer.shard)
         if buffer.shard not in self.delivered:
             self.delivered.add(buffer.shard)
             self.used += self.kept(buffer.shard)
 
     def fsdp_reshard(self, op: Op) -> None:
-        self.free(self.ready(op, op.operands[0]))
+        self.free(buffer := self.ready(op, op.operands[0]))
+        if "ranks" in op.attrs:
+            self.narrowed[buffer.shard] = op.attrs["ranks"]

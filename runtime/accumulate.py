@@ -41,7 +41,9 @@ def accumulate(
                 f"The ranks gave {sum(count for count, _ in ranks)} microbatches of total weight "
                 f"{all_weight}, so there is no mean. Some rank needs one of positive weight."
             )
-        coordinator.gradients.syncing = run.sync and torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            coordinator.gradients.begin(engine.id, run.sync)
+            coordinator.gradients.postpones = not engine.is_last_backward
         count = max(count for count, _ in ranks)
         cursor = run.start_program(count, END, run.program or engine.compiler.empty_loop())
         while (index := cursor.next_microbatch()) is not None:

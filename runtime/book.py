@@ -12,6 +12,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fsdpc.runtime import memory
+from fsdpc.runtime.group import Settings
 from fsdpc.runtime.meeting import OPEN
 from fsdpc.runtime.program import Program
 from fsdpc.runtime.recorder import Profiler, Recorder
@@ -36,6 +37,7 @@ class Situation(NamedTuple):
     holding: bool = False  # an earlier `no_sync` call left whole gradients
     other_calls: int = 0  # forwards that still await their backward
     looped: bool = False  # more than one microbatch
+    constraints: Settings = ()
 
 
 class Plan(Protocol):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +10,10 @@ import torch
 from torch import nn
 
 from fsdpc.runtime import private
+from fsdpc.runtime.group import Group
+from fsdpc.runtime.interceptor import Interceptor
 from fsdpc.runtime.layers import Cut
-from fsdpc.runtime.nested import tensors_in
+from fsdpc.runtime.nested import map_tensors, tensors_in
 from fsdpc.runtime.run import Run
 from fsdpc.runtime.visit import SavedTensors, Visit
 from fsdpc.runtime.weight import Weight
@@ -21,20 +22,45 @@ if TYPE_CHECKING:
     from fsdpc.runtime.engine import Engine
 
 Body = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+Method = Callable[..., Any] | None
 
 
 class Boundary:
+    engine: Engine
+    name: str
+
     def __init__(
-        self, engine: Engine, cut: Cut, slots: Sequence[tuple[dict[str, Any], str, Weight]]
+        self, cut: Cut, group: Group, slots: Sequence[tuple[dict[str, Any], str, Weight]]
     ) -> None:
-        self.engine, self.cut, self.slots = engine, cut, slots
-        self.name = cut.name or type(cut.module).__name__
+        self.cut, self.group, self.slots = cut, group, slots
         self.weights = list(dict.fromkeys(weight for _, _, weight in slots))
         self.compiled: Body | None = None
+        policy = group.policy
+        self.input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+        # A policy given to the one-liner is about the model's output, not each layer's.
+        self.output_dtype = policy.output_dtype if group.by_hand or not cut.name else None
         # What an earlier `module.compile()` installed still does the computing.
-        self.own_call = private.intercept_calls(cut.module, functools.partial(_call, self))
+        self.own_call = private.intercept_calls(cut.module, Interceptor(self))
 
-    def visit(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method = None) -> Any:
+        """Runs the module, or `method` in place of its forward."""
+        engine = self.engine
+        run: Run | None
+        if private.in_backward():  # a checkpoint recomputes the module
+            run = engine.backward_run()
+            with engine.compiler.capturing() if not run.visits else contextlib.nullcontext():
+                return self.visit(run, args, kwargs, method)
+        run = engine.coordinator.run
+        if run is None or run.scope is None or run.scope.is_backward:
+            return engine.forward(self, args, kwargs, method)
+        if any(visit.engine is engine for visit in run.visits):
+            return self.visit(run, args, kwargs, method)
+        # The model is called by a loss function, or by another sharded model.
+        args, kwargs = engine.to_device((args, kwargs))
+        with engine.compiler.capturing():
+            return self.visit(run, args, kwargs, method)
+
+    def visit(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method) -> Any:
         engine, module = self.engine, self.cut.module
         engine.refresh()
         visit = Visit(run, engine, self.name, self.weights)
@@ -44,8 +70,9 @@ class Boundary:
         run.visits.append(visit)
         pushed = torch.is_grad_enabled() and SavedTensors.push(run, visit)
         try:
-            if self.own_call is not None:
-                output = self.own_call(*args, **kwargs)
+            args, kwargs = _cast((args, kwargs), self.input_dtype)
+            if (call := method or self.own_call) is not None:
+                output = call(*args, **kwargs)
             elif self.compiled is not None and engine.runs_compiled():
                 output = self.compiled(module, args, kwargs)
             else:
@@ -58,26 +85,14 @@ class Boundary:
             for (table, name, _), shard in zip(self.slots, shards, strict=True):
                 table[name] = shard
             visit.close()
+        output = _cast(output, self.output_dtype)
         if (profiler := run.profiler) is not None:
             for tensor in tensors_in(output):
                 profiler.watch(tensor)
         return output
 
 
-@torch.compiler.disable
-def _call(boundary: Boundary, /, *args: Any, **kwargs: Any) -> Any:
-    engine = boundary.engine
-    run: Run | None
-    if private.in_backward():  # a checkpoint recomputes the module
-        run = engine.backward_run()
-        with engine.compiler.capturing() if not run.visits else contextlib.nullcontext():
-            return boundary.visit(run, args, kwargs)
-    run = engine.coordinator.run
-    if run is None or run.scope is None or run.scope.is_backward:
-        return engine.forward(boundary, args, kwargs)
-    if any(visit.engine is engine for visit in run.visits):
-        return boundary.visit(run, args, kwargs)
-    # The model is called by a loss function, or by another sharded model.
-    args, kwargs = engine.to_device((args, kwargs))
-    with engine.compiler.capturing():
-        return boundary.visit(run, args, kwargs)
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return map_tensors(value, lambda t: t.to(dtype) if t.is_floating_point() else t)

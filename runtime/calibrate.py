@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fsdpc.runtime.channel import Channel
+from fsdpc.runtime.group import Group
 from fsdpc.runtime.link import Link
 
 _LARGEST_PROBE = {"cpu": 8 << 20, "cuda": 256 << 20}
@@ -21,6 +22,35 @@ class LinkCosts(NamedTuple):
     gather_seconds_per_byte: float
     reduce_latency: float
     reduce_seconds_per_byte: float
+    all_reduce_latency: float = 0.0
+    all_reduce_seconds_per_byte: float = 0.0  # of a shard
+    copy_seconds_per_byte: float = 0.0  # between the host and the device
+
+
+def measure_group(group: Group, channel: Channel, typical_bytes: int) -> LinkCosts:
+    costs = measure_link(group.link, channel, typical_bytes)
+    if group.replica_link is not None:
+        # An all-reduce is a reduce-scatter and an all-gather.
+        across = measure_link(group.replica_link, channel, typical_bytes // group.link.size)
+        costs = costs._replace(
+            all_reduce_latency=across.gather_latency + across.reduce_latency,
+            all_reduce_seconds_per_byte=across.gather_seconds_per_byte
+            + across.reduce_seconds_per_byte,
+        )
+    if group.offloads:
+        rate = _measure_copy(group.link, typical_bytes // group.link.size)
+        costs = costs._replace(copy_seconds_per_byte=max(channel.exchange(rate)))
+    return costs
+
+
+def _measure_copy(link: Link, size: int) -> float:
+    size = max(min(size, _LARGEST_PROBE[link.device.type]), 1)
+    on_host = torch.zeros(
+        size, dtype=torch.uint8, device="cpu", pin_memory=link.device.type == "cuda"
+    )
+    on_device, start = on_host.to(link.device, copy=True), link.streams.mark()
+    on_device.copy_(on_host, non_blocking=True)
+    return link.streams.seconds(start, link.streams.mark()) / size
 
 
 def measure_link(link: Link, channel: Channel, typical_bytes: int) -> LinkCosts:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 import threading
 import traceback
 import weakref
@@ -14,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fsdpc.runtime import private
 from fsdpc.runtime.channel import Channel
 from fsdpc.runtime.errors import PeerFailed, RanksDisagree
 from fsdpc.runtime.gradients import Gradients
-from fsdpc.runtime.link import Gather, Link, Reduce, by_dtype
+from fsdpc.runtime.link import Gather, Link, Reduce, into_buckets
 from fsdpc.runtime.meeting import CLOSE, OPEN, REQUEST, Post, meet, name_ranks
 from fsdpc.runtime.streams import streams_for
 from fsdpc.runtime.transport import transport_for
@@ -49,7 +46,7 @@ class Coordinator:
         alone = len(ranks) == 1 or dist.get_backend() == "fake"
         self.channel = Channel(None if alone else self._new_group(ranks, "gloo"), len(ranks))
         self.group = self._new_group(ranks, None)
-        self.link = Link(transport_for(self.group, device), self.streams, device)
+        self.links: dict[object, Link] = {}
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.engines_made = self.weights_made = 0
@@ -63,8 +60,25 @@ class Coordinator:
         """Our own, so that the script's collectives can never pair with ours."""
         assert dist.group.WORLD is not None
         timeout = private.group_timeout(dist.group.WORLD, self.device)
-        partial = len(ranks) < dist.get_world_size()
+        partial = len(self.ranks) < dist.get_world_size()
         return dist.new_group(list(ranks), timeout, backend, use_local_synchronization=partial)
+
+    def link_over(self, parts: list[list[int]], own_queue: bool = False) -> Link:
+        """The link among this rank's part of all the ranks. Every rank asks for it together."""
+        key = (repr(parts), own_queue)
+        if key not in self.links:
+            group = self.group
+            if own_queue or parts != [self.ranks]:
+                everyone = len(self.ranks) == dist.get_world_size()
+                for part in parts:
+                    mine = dist.get_rank() in part
+                    if mine or everyone:
+                        made = self._new_group(part, None)
+                        group = made if mine else group
+            self.links[key] = Link(
+                transport_for(group, self.device), self.streams, self.device, own_queue
+            )
+        return self.links[key]
 
     def meet(self, kind: str, subject: dict[str, Any], detail: Any = None) -> Any:
         """See Note [Meetings]."""
@@ -91,8 +105,8 @@ class Coordinator:
         if self.channel.group is not None and self.failure is None:
             self.failure = f"an earlier {type(error).__name__} ({str(error)[:300]})"
 
-    def gather(self, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
-        """Announces an all-gather that no program offers, and waits for it."""
+    def gather(self, weights: Sequence[Weight]) -> list[Gather]:
+        """Announces all-gathers that no program offers, and starts them."""
         return self._request("all-gather", weights)
 
     def reduce(self, weights: Sequence[Weight]) -> None:
@@ -103,16 +117,13 @@ class Coordinator:
         subject = {"what": f"the {op} of {weights[0].layer!r}", "op": op, "weights": ids}
         return self.meet(REQUEST, subject)
 
-    def _serve(self, request: dict[str, Any]) -> dict[Weight, Tensor]:
-        wholes: dict[Weight, Tensor] = {}
-        for bucket in by_dtype([self.weights[each] for each in request["weights"]]):
-            if request["op"] == "all-gather":
-                gather = Gather(bucket, "gather").start()
-                gather.wait()
-                wholes |= gather.tensors
-            else:
-                self.gradients.receive(Reduce(bucket, "reduce").start())
-        return wholes
+    def _serve(self, request: dict[str, Any]) -> list[Gather]:
+        buckets = into_buckets([self.weights[each] for each in request["weights"]])
+        if request["op"] == "all-gather":
+            return [Gather(bucket, "gather").start() for bucket in buckets]
+        for bucket in buckets:
+            self.gradients.receive(Reduce(bucket, "reduce").start())
+        return []
 
     def open(self, subject: dict[str, Any], detail: Any = None, backward: bool = False) -> Any:
         """Enters a scope. Returns every rank's detail, or None if this rank enters alone."""
@@ -145,18 +156,17 @@ class Coordinator:
     def settle(self) -> None:
         """Completes the reductions in mid-backward, for autograd to take them."""
         self._reduce_leftovers()
-        flags = self.meet(OPEN, {"what": "handing over gradients"}, self.gradients.used_flags())
+        flags = self.meet(OPEN, {"what": "handing over gradients"}, self.gradients.flags())
         if flags is not None:
-            self.gradients.drop_unused(_any_of(flags))
+            self._complete(flags)
 
     def _reduce_leftovers(self) -> None:
         if self.run is not None:
             self.run.finish_program()
-        if self.gradients.syncing:
-            for weights in self.gradients.unreduced():
-                # Serving another rank's request may have taken them since.
-                if left := [weight for weight in weights if weight.gradient is not None]:
-                    self.reduce(left)
+        for weights in self.gradients.unreduced():
+            # Serving another rank's request may have taken them since.
+            if left := [weight for weight in weights if weight.gradient is not None]:
+                self.reduce(left)
 
     def close(self, error: BaseException | None = None) -> None:
         scope, outermost, gradients = self.scopes[-1], len(self.scopes) == 1, self.gradients
@@ -180,14 +190,14 @@ class Coordinator:
             for run in scope.runs:
                 run.leave(keep=succeeded and not scope.is_backward)
             self.run = None
-            if not succeeded and (gradients.syncing or scope.is_backward):
-                gradients.forget([*gradients.used, *gradients.arrived, *gradients.held])
-            if outermost:
-                try:
-                    if succeeded:
-                        self._hand_over(_any_of([detail["used"] for detail in details]))
-                finally:
-                    gradients.syncing = gradients.selective = False
+            try:
+                if gradients.touched and not succeeded:
+                    gradients.forget_all()
+                elif gradients.touched and outermost:
+                    gradients.deliver(self._complete([detail["flags"] for detail in details]))
+            finally:
+                if outermost:
+                    gradients.end_scope()
         if succeeded:
             self._learn([report for detail in details for report in detail["reports"]])
 
@@ -195,15 +205,10 @@ class Coordinator:
         if error is not None:
             return {"error": f"{type(error).__name__}: {str(error)[:300]}"}
         reports = [report for run in scope.runs for report in run.take_reports(scope.is_backward)]
-        return {"used": self.gradients.used_flags(), "reports": reports}
+        return {"flags": self.gradients.flags(), "reports": reports}
 
-    def _hand_over(self, flags: int) -> None:
-        gradients = self.gradients
-        if gradients.syncing:
-            gradients.drop_unused(flags)
-            gradients.deliver()
-        elif flags:
-            gradients.hold(w for w in list(self.weights.values()) if flags >> w.id & 1)
+    def _complete(self, flags: Sequence[Sequence[str]]) -> list[Weight]:
+        return self.gradients.complete(flags, self.weights.values())
 
     def _learn(self, reports: list[dict[str, Any]]) -> None:
         by_book: dict[tuple[int, str], list[dict[str, Any]]] = {}
@@ -215,10 +220,6 @@ class Coordinator:
 
 def _is_interrupt(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception)
-
-
-def _any_of(flags: Sequence[str]) -> int:
-    return functools.reduce(operator.or_, (int(each, 16) for each in set(flags)), 0)
 
 
 def _raise_for_peers(scope: Scope, details: Sequence[dict[str, Any]]) -> None:

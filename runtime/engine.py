@@ -7,22 +7,21 @@ import functools
 import json
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fsdpc.runtime import optimizers, parameter, private, sharding, world
+from fsdpc.runtime import materialise, parameter, private, refresh
 from fsdpc.runtime.book import Book, Choice, Plan, Situation
-from fsdpc.runtime.boundary import Boundary
-from fsdpc.runtime.calibrate import measure_link
-from fsdpc.runtime.coordinator import coordinator_for
-from fsdpc.runtime.layers import Cut
+from fsdpc.runtime.boundary import Boundary, Method
+from fsdpc.runtime.calibrate import LinkCosts, measure_group
+from fsdpc.runtime.coordinator import Coordinator
+from fsdpc.runtime.group import Group, Settings
+from fsdpc.runtime.interceptor import engine_for, sharded_engine
 from fsdpc.runtime.memory import Resident
 from fsdpc.runtime.nested import map_tensors, tensors_in
 from fsdpc.runtime.program import Program
@@ -30,9 +29,9 @@ from fsdpc.runtime.run import Run
 from fsdpc.runtime.trace import LOSS, Size, Trace
 from fsdpc.runtime.visit import SavedTensors
 from fsdpc.runtime.watch import registrations
+from fsdpc.runtime.weight import Weight
 
-# Methods that call the model a number of times that may differ between ranks.
-_LOOPING_METHODS = ("generate",)
+__all__ = ["Compiler", "Engine", "engine_for", "sharded_engine"]
 
 
 class Compiler(Protocol):
@@ -45,45 +44,82 @@ class Compiler(Protocol):
     def empty_loop(self) -> Program:
         """A microbatch loop with no collectives, for steps that have no plan yet."""
 
+    def copy_for(self, engine: Engine) -> Compiler: ...
+
 
 class Engine:
     compiler: Compiler
 
-    def __init__(
-        self,
-        model: nn.Module,
-        cuts: Sequence[Cut],
-        mesh: DeviceMesh,
-        policy: MixedPrecisionPolicy,
-        settings: dict[str, Any],
-    ) -> None:
-        self.model, self.mesh, self.policy = model, mesh, policy
-        ranks = mesh.mesh.flatten().tolist()
-        self.coordinator = coordinator = coordinator_for(ranks, world.device_for(mesh.device_type))
-        sharding.check_same_on_all_ranks(coordinator, model, settings)
+    def __init__(self, model: nn.Module, coordinator: Coordinator, inner: Sequence[Engine]) -> None:
+        """It takes over the weights and boundaries of the `inner` engines."""
+        self.model, self.coordinator = model, coordinator
         self.id: int = coordinator.engines_made
         coordinator.engines_made += 1
         coordinator.engines[self.id] = self
+        self.weights: list[Weight] = [weight for each in inner for weight in each.weights]
+        self.boundaries: list[Boundary] = [each for other in inner for each in other.boundaries]
+        self.groups: list[Group] = [group for each in inner for group in each.groups]
+        # Slots of parameters that are left alone, by the id of their table.
+        self.ignored: set[tuple[int, str]] = {slot for each in inner for slot in each.ignored}
+        for each in inner:
+            del coordinator.engines[each.id]
         self.sync: bool = True
-        self.compiling = self.trained_compiled = False
+        self.is_last_backward = True
+        self.is_compiled = self.compiling = self.trained_compiled = False
+        self.maybe_empty: bool = any(each.maybe_empty for each in inner)
+        self.optimizer_event: Any = None
+        self.link_costs: LinkCosts | None = None
         self.books: dict[str, Book] = {}
         self.losses: dict[object, int] = {}
         self.latest: Book | None = None
         self.awaiting_backward: weakref.WeakSet[Run] = weakref.WeakSet()
         self.optimizer_spans: dict[int, tuple[Any, Any]] = {}
         self.refreshed_in: weakref.ref[Any] | None = None
-        self.weights = sharding.shard_model(self, cuts)
-        self.boundaries = _make_boundaries(self, cuts)
-        self.registrations = registrations()
-        largest = max(sum(w.whole_bytes for w in each.weights) for each in self.boundaries)
-        self.link_costs = measure_link(coordinator.link, coordinator.channel, largest)
-        for cut in cuts:
-            for name in _LOOPING_METHODS:
-                if callable(getattr(type(cut.module), name, None)):
-                    method = getattr(cut.module, name)
-                    wrapper = functools.partial(_call_together, cut.module, name, method)
-                    vars(cut.module)[name] = functools.update_wrapper(wrapper, method)
-        optimizers.watch_steps()
+        self.registrations = -1
+
+    def add_weight(self, weight: Weight, param: DTensor) -> None:
+        weight.id = self.coordinator.weights_made
+        self.coordinator.weights_made += 1
+        self.coordinator.weights[weight.id] = weight
+        self.weights.append(weight)
+        weight.group.weights.append(weight)
+        with private.no_torch_function():
+            parameter.adopt(param, weight, self)
+        refresh.pin(weight)
+        for table, name in weight.slots:
+            table[name] = param
+
+    def take_names(self) -> None:
+        """Names everything by its path from this model, and makes it this engine's."""
+        paths = {module: path for path, module in self.model.named_modules()}
+        names = {id(param): name for name, param in self.model.named_parameters()}
+        for weight in self.weights:
+            weight.model, weight.name = self.id, names[id(weight.param)]
+            weight.layer = weight.name
+            with private.no_torch_function():
+                parameter.adopt(weight.param, weight, self)
+        for boundary in reversed(self.boundaries):
+            module = boundary.cut.module
+            boundary.engine, boundary.name = self, paths.get(module) or type(module).__name__
+            boundary.group.name = boundary.name
+            for weight in boundary.weights:
+                weight.layer = boundary.name
+
+    def constraints(self) -> Settings:
+        found = ((group.name, group.constraints()) for group in self.groups if group.by_hand)
+        return tuple(sorted(each for each in found if each[1]))
+
+    def calibrate(self) -> None:
+        """Every rank has just opened the same scope."""
+        if self.link_costs is None and self.coordinator.scopes[-1].joint:
+            widest = max(self.boundaries, key=lambda b: sum(w.whole_bytes for w in b.weights))
+            size = sum(weight.whole_bytes for weight in widest.weights)
+            self.link_costs = measure_group(widest.group, self.coordinator.channel, size)
+
+    def reshard(self) -> None:
+        for group in self.groups:
+            if group.by_hand:
+                group.reshard()
 
     def label(self, model: int, name: str) -> str:
         """What this model's plans call a layer or weight. It may be another model's."""
@@ -113,54 +149,43 @@ class Engine:
         waiting = max(self.awaiting_backward, key=lambda run: run.number, default=None)
         return (self.coordinator.run or waiting or Run(self)).for_backward()
 
+    def adopt_changes(self, groups: Sequence[Group] = ()) -> None:
+        with private.no_torch_function():
+            for group in groups or self.groups:
+                group.hide()
+                refresh.refresh_weights(self, group)
+
     def refresh(self) -> None:
-        """Notices what the script did between calls: freezing, casting, loading, `zero_grad`."""
+        """Once in each scope, before the model's first layer."""
         scopes = self.coordinator.scopes
         if scopes and self.refreshed_in is not None and self.refreshed_in() in scopes:
             return
         self.refreshed_in = weakref.ref(scopes[-1]) if scopes else None
+        self.adopt_changes()
+        if self.registrations != registrations():
+            refresh.check_nothing_added(self)
+            self.registrations = registrations()
+        refresh.check_devices(self)
+        if self.optimizer_event is not None:
+            self.optimizer_event.wait()
+            self.optimizer_event = None
+
+    def check_initialised(self) -> None:
         with private.no_torch_function():
-            if self.registrations != registrations():
-                self._check_parameters()
-                self.registrations = registrations()
-            for weight in self.weights:
-                table, name = weight.slots[0]
-                param: Any = table.get(name)
-                if param is not weight.param or type(param) is not parameter.ShardedTensor:
-                    self._check_replacement(weight.name, param, weight.shape)
-                    parameter.adopt(param, weight, self)
-                elif param.requires_grad != weight.trainable or param.dtype != weight.dtype:
-                    weight.bind(param)
-                if private.local(param).device != weight.link.device:
-                    raise RuntimeError(
-                        f"The parameter {weight.name} is on {private.local(param).device}, but "
-                        f"this rank computes on {weight.link.device}. Move the model back with "
-                        ".to(), or, from 'meta', call .to_empty() and initialise it."
-                    )
-
-    def _check_replacement(self, name: str, param: Any, shape: torch.Size) -> None:
-        if not isinstance(param, DTensor) or param.shape != shape:
-            raise RuntimeError(_ADDED_LATE.format(name))
-
-    def _check_parameters(self) -> None:
-        known = {(id(table), name): w for w in self.weights for table, name in w.slots}
-        for path, module in self.model.named_modules():
-            for table, name in sharding.slots_of([module]):
-                weight = known.get((id(table), name))
-                # A tie that was cut would leave one end of it untrained.
-                if weight is None or table[name] is not weight.slots[0][0].get(weight.slots[0][1]):
-                    raise RuntimeError(_ADDED_LATE.format(f"{path}.{name}".lstrip(".")))
+            empty = materialise.still_empty(self.model)
+        if empty:
+            raise RuntimeError(
+                f"{', '.join(empty[:5])}{' and more' * (len(empty) > 5)} came from the meta device "
+                "and got no value after to_empty(). Initialise or load each before the first "
+                "forward. A non-persistent buffer is in no checkpoint, so compute it again, or use "
+                "fsdpc.load_pretrained."
+            )
+        self.maybe_empty = False
 
     def to_device(self, inputs: Any) -> Any:
-        device, policy = self.coordinator.device, self.policy
-        dtype = policy.param_dtype if policy.cast_forward_inputs else None
-
-        def move(tensor: Tensor) -> Tensor:
-            if tensor.device != device:
-                tensor = tensor.to(device, non_blocking=device.type == "cuda")
-            return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
-
-        return map_tensors(inputs, move)
+        device = self.coordinator.device
+        on_gpu = device.type == "cuda"
+        return map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=on_gpu))
 
     @contextlib.contextmanager
     def running(self, what: str, size: Size, count: int = 1, share: Any = None) -> Iterator[Any]:
@@ -183,30 +208,36 @@ class Engine:
         book = self.book(json.dumps([*subject.values(), self.compiling]))
         with private.no_torch_function():
             has_grads = any(weight.param.grad is not None for weight in self.weights)
-        holding = not coordinator.gradients.held.keys().isdisjoint(self.weights)
+        holding = any(weight.model == self.id for weight in coordinator.gradients.pending)
         waiting = list(self.awaiting_backward)
         detail = [has_grads, holding, len(waiting), book.excess(size), count, share]
+        constraints = self.constraints()
         subject |= {"compiled": self.compiling, "no_sync": not self.sync}
+        subject["digest_of_settings"] = zlib.crc32(repr(constraints).encode())
         details = coordinator.open(subject, detail)
         self.refreshed_in = weakref.ref(coordinator.scopes[-1])
         with coordinator.closing():
+            if self.maybe_empty:
+                self.check_initialised()
+            self.calibrate()
             choice = Choice()
-            if details is not None:
+            if details is not None and self.link_costs is not None:
                 has_grads, holding, calls, count = (
                     max(d[i] for d in details) for i in (0, 1, 2, 4)
                 )
                 # Rounded up, so that a script that leaks graphs is not planned for at every step.
                 calls = calls if calls < 4 else 1 << (calls - 1).bit_length()
-                situation = Situation(self.sync, has_grads, holding, calls, count > 1)
+                situation = Situation(self.sync, has_grads, holding, calls, count > 1, constraints)
                 choice = book.choose(situation, [Size(*d[3]) for d in details if d[3]], count)
             if not choice.roomy:
                 for earlier in waiting:
-                    earlier.cursor = None  # its backward gathers again what it had kept
+                    earlier.drop_weights()
             if grad or self.latest is None or self.latest.trace is None:
                 self.latest = book
             if grad:
                 self.trained_compiled = self.compiling
             run = Run(self, book, choice.program)
+            run.situation = book.situation
             run.activate()
             pushed = grad and SavedTensors.push(run, None)
             try:
@@ -214,17 +245,21 @@ class Engine:
             finally:
                 if pushed:
                     private.pop_saved_tensor_hooks()
+                if any(group.offloads for group in self.groups):
+                    coordinator.streams.synchronize("copy")  # the host may write to the shards next
 
-    def forward(self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(
+        self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method
+    ) -> Any:
         args, kwargs = self.to_device((args, kwargs))
         size = Size.of((args, kwargs))
-        with self.running(f"a forward of {boundary.name!r}", size) as (run, profile, _):
+        what = getattr(method, "__name__", "forward")
+        with self.running(f"a {what} of {boundary.name!r}", size) as (run, profile, _):
             run.record(size, profile)
             if run.program is not None:
                 run.start_program(1, LOSS).next_microbatch()
             with self.compiler.capturing():
-                output = boundary.visit(run, args, kwargs)
-            output = self.cast_output(output)
+                output = boundary.visit(run, args, kwargs, method)
             run.reach_loss()
             nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}
             run.expects_backward = bool(nodes) or bool(run.tokens)
@@ -233,65 +268,7 @@ class Engine:
                 node.register_prehook(functools.partial(_reach_output, run))
         return output
 
-    def cast_output(self, output: Any) -> Any:
-        if (dtype := self.policy.output_dtype) is None:
-            return output
-        return map_tensors(output, lambda t: t.to(dtype) if t.is_floating_point() else t)
-
-
-_ADDED_LATE = (
-    "The parameter {} was added or replaced after torch.compile, so it is not sharded and the "
-    "ranks would train it apart. Finish building the model (adapters, resized embeddings, ties) "
-    "before torch.compile."
-)
-
 
 @private.untraced
 def _reach_output(run: Run, _: Any) -> None:
     run.for_backward()
-
-
-def _call_together(
-    module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """A rank that finishes early serves the others' gathers until they finish too."""
-    engine = engine_for(module)
-    if engine is None or engine.coordinator.scopes:
-        return method(*args, **kwargs)
-    args, kwargs = engine.to_device((args, kwargs))
-    engine.coordinator.open({"what": f"{name}()", "model": engine.id})
-    with engine.coordinator.closing():
-        return method(*args, **kwargs)
-
-
-def engine_for(module: Any) -> Engine | None:
-    module = private.unwrap(module)
-    call = private.interceptor(module) if isinstance(module, nn.Module) else None
-    boundary = call.args[0] if isinstance(call, functools.partial) and call.args else None
-    return boundary.engine if isinstance(boundary, Boundary) else None
-
-
-def sharded_engine(model: Any, caller: str) -> Engine:
-    if (engine := engine_for(model)) is None:
-        raise TypeError(
-            f"{caller} needs a model that fsdpc has sharded, but got a {type(model).__name__}. "
-            'First write model = torch.compile(model, backend="fsdpc").'
-        )
-    return engine
-
-
-def _make_boundaries(engine: Engine, cuts: Sequence[Cut]) -> list[Boundary]:
-    def slots(cut: Cut) -> list[Any]:
-        return [
-            (t, name, parameter.weight_of(t[name])) for t, name in sharding.slots_of(cut.owners)
-        ]
-
-    sizes = [sum(w.whole_bytes for *_, w in slots(cut)) for cut in cuts if cut.role == "layer"]
-    boundaries = []
-    for cut in cuts:
-        owned = slots(cut)
-        if cut.role in ("trunk", "shell") and sizes:
-            # These stay whole through every layer, so large ones are gathered where they are read.
-            owned = [slot for slot in owned if slot[2].whole_bytes <= max(sizes) / 4]
-        boundaries.append(Boundary(engine, cut, owned))
-    return boundaries

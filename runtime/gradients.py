@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import private
-from fsdpc.runtime.link import Reduce
+from fsdpc.runtime.link import AllReduce, Reduce, Reduction, into_buckets
 from fsdpc.runtime.weight import Weight
 
 
@@ -43,53 +46,79 @@ _HARMLESS = ("add_", "sub_", "detach_", "requires_grad_")
 
 class Gradients:
     def __init__(self) -> None:
-        self.used: dict[Weight, None] = {}  # by this rank, since the last delivery
+        self.used: dict[Weight, None] = {}  # by this rank, since their last delivery
+        self.due: dict[Weight, None] = {}  # to be reduced before this scope closes
         self.arrived: dict[Weight, None] = {}
-        self.held: dict[Weight, _HeldGradient] = {}  # under `no_sync`, by any rank
-        self.syncing = False  # this backward is not under `no_sync`
+        self.pending: dict[Weight, None] = {}  # some rank keeps a local gradient for later
+        self.held: dict[Weight, _HeldGradient] = {}  # those of them that `no_sync` left
+        self.touched = False  # this scope computes gradients
+        self.no_sync = False
         self.selective = False  # it is `autograd.grad`, or `backward(inputs=...)`
+        self.postpones = False  # it is not the last backward, so one reduction may stay in flight
+        self.flying: Reduction | None = None
 
-    def receive(self, reduce: Reduce) -> None:
-        with private.no_torch_function(), torch.no_grad():
-            reduce.finish(into_grad=not self.selective)
-        self.arrived.update(dict.fromkeys(reduce.bucket))
-        self.syncing = True
+    def begin(self, model: int, sync: bool) -> None:
+        """A backward of this model starts."""
+        self.touched = True
+        self.no_sync |= not sync
+        if sync:
+            self.due.update((w, None) for w in self.used if w.model == model and w.group.sync)
 
-    def hold(self, weights: Iterable[Weight]) -> None:
-        """Gives each a `.grad`, as DDP would, through which a later `zero_grad` shows."""
-        with private.no_torch_function():
-            for weight in weights:
-                if weight not in self.held:
-                    if weight.param.grad is None:
-                        zeros = torch.zeros_like(private.local(weight.param))
-                        weight.param.grad = private.dtensor_like(zeros, weight.param)
-                    grad = self.held[weight] = cast(_HeldGradient, weight.param.grad)
-                    grad.__class__, grad.zeroed = _HeldGradient, False
+    def add(self, weight: Weight, gradient: Tensor | None, sync: bool) -> None:
+        self.touched = True
+        if gradient is not None:
+            weight.add_gradient(gradient)
+        if gradient is not None or weight.group.zeros_for_unused:
+            self.used[weight] = None
+        if sync and weight.group.sync:
+            self.due[weight] = None
 
-    def forget_zeroed(self) -> None:
-        with private.no_torch_function():
-            self.forget([w for w, g in self.held.items() if g.zeroed or w.param.grad is not g])
+    def receive(self, reduction: Reduction | None) -> None:
+        earlier, self.flying = self.flying, None
+        if self.postpones and isinstance(reduction, Reduce) and reduction.is_last:
+            self.flying, reduction = reduction, None
+        for each in filter(None, (earlier, reduction)):
+            with private.no_torch_function(), torch.no_grad():
+                each.finish(into_grad=not self.selective)
+            self.arrived.update(dict.fromkeys(each.bucket))
+            self.touched = True
 
     def unreduced(self) -> list[list[Weight]]:
-        """Weights whose local gradient no collective has taken yet, by layer."""
+        """Weights whose local gradient is due, and that no collective has taken, by layer."""
         layers: dict[str, list[Weight]] = {}
-        for weight in self.used:
+        for weight in self.due:
             if weight.gradient is not None:
                 layers.setdefault(weight.layer, []).append(weight)
         return [sorted(weights, key=lambda weight: weight.id) for weights in layers.values()]
 
-    def used_flags(self) -> str:
-        return f"{sum(1 << weight.id for weight in self.used):x}"
+    def flags(self) -> list[str]:
+        """Bits by weight id: those that this rank used, and those that it has not sent."""
+        unsent = [weight for weight in self.used if weight.gradient is not None]
+        return [f"{sum(1 << weight.id for weight in each):x}" for each in (self.used, unsent)]
 
-    def drop_unused(self, flags: int) -> None:
+    def complete(self, ranks: Sequence[Sequence[str]], everyone: Iterable[Weight]) -> list[Weight]:
+        """Given every rank's flags, finishes what can be. Returns the weights that are done."""
+        used, unsent = (
+            functools.reduce(operator.or_, (int(each, 16) for each in set(column)), 0)
+            for column in zip(*ranks, strict=True)
+        )
+        if not self.postpones:
+            self.receive(None)
+        self.pending = {w: None for w in everyone if unsent >> w.id & 1} if unsent else {}
+        # Every rank has run the same reductions, so every rank finds the same ones here.
+        partial = [w for w in self.arrived if w.partial is not None and w.group.all_reduce]
+        for bucket in into_buckets(sorted(partial, key=lambda weight: weight.id)):
+            self.receive(AllReduce(bucket, "all-reduce").start())
         for weight in self.arrived:
-            if not flags >> weight.id & 1:
+            if not used >> weight.id & 1:
                 weight.reduced = None
+        later = {*self.pending, *(self.flying.bucket if self.flying else ())}
+        return [w for w in self.arrived if w.partial is None and w not in later]
 
-    def deliver(self) -> None:
+    def deliver(self, weights: list[Weight]) -> None:
         hooked = []
         with private.no_torch_function(), torch.no_grad():
-            for weight in self.arrived:
+            for weight in weights:
                 param, reduced = weight.param, weight.take_reduced()
                 if reduced is None or self.selective or not param.requires_grad:
                     continue
@@ -99,14 +128,37 @@ class Gradients:
                     param.grad = reduced
                 else:
                     private.local(param.grad).add_(private.local(reduced))
-        self.forget([*self.used, *self.arrived, *self.held])
+            self.forget(weights)
+            for weight in self.pending if self.no_sync else ():
+                self._hold(weight)
         for param, reduced in hooked:
             torch.autograd.backward([param], [reduced])
+
+    def _hold(self, weight: Weight) -> None:
+        """Gives it a `.grad`, as DDP would, through which a later `zero_grad` shows."""
+        if weight not in self.held:
+            if weight.param.grad is None:
+                zeros = torch.zeros_like(private.local(weight.param))
+                weight.param.grad = private.dtensor_like(zeros, weight.param)
+            grad = self.held[weight] = cast(_HeldGradient, weight.param.grad)
+            grad.__class__, grad.zeroed = _HeldGradient, False
+
+    def end_scope(self) -> None:
+        self.touched = self.no_sync = self.selective = self.postpones = False
+        self.due = {}
+
+    def forget_zeroed(self) -> None:
+        with private.no_torch_function():
+            self.forget([w for w, g in self.held.items() if g.zeroed or w.param.grad is not g])
+
+    def forget_all(self) -> None:
+        self.flying = None
+        self.forget([*self.used, *self.arrived, *self.pending, *self.held])
 
     def forget(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
             weight.forget_gradients()
-            self.used.pop(weight, None)
-            self.arrived.pop(weight, None)
+            for table in (self.used, self.due, self.arrived, self.pending):
+                table.pop(weight, None)
             if (grad := self.held.pop(weight, None)) is not None:
                 cast(Any, grad).__class__ = DTensor

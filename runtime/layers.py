@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from fsdpc.runtime import private
 
 LayerName = str | type
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass
@@ -49,9 +49,11 @@ def parse_layer_names(value: Any, source: str) -> tuple[LayerName, ...]:
     )
 
 
-def find_cuts(model: nn.Module, names: Sequence[LayerName] | None) -> list[Cut]:
-    """Parents come before their children. The first cut is the model itself."""
-    layers = _find_layers(model, names)
+def find_cuts(
+    model: nn.Module, names: Sequence[LayerName] | None, taken: Collection[nn.Module] = ()
+) -> list[Cut]:
+    """Parents come before their children. Modules in `taken` are the layers, and cut already."""
+    layers = set(taken) or _find_layers(model, names)
     cuts: dict[nn.Module, Cut] = {}
 
     def holds_layers(module: nn.Module) -> bool:
@@ -60,9 +62,9 @@ def find_cuts(model: nn.Module, names: Sequence[LayerName] | None) -> list[Cut]:
     def visit(name: str, module: nn.Module, parent: Cut | None) -> None:
         if module in layers and parent is not None and parent.role == "shell":
             parent.role = "trunk"
-        if module in cuts or not _has_weights(module):
+        if module in cuts or module in taken or not _has_weights(module):
             return
-        if parent is not None and isinstance(module, _NEVER_CALLED):
+        if parent is not None and isinstance(module, NEVER_CALLED):
             parent.owners.append(module)
         elif module in layers or (parent is not None and not holds_layers(module)):
             role: Any = "layer" if module in layers else "part"
@@ -119,7 +121,7 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     counts = Counter(type(child) for child in children)
     for child in children:
         repeated = isinstance(module, _CONTAINERS) and counts[type(child)] > 1
-        if repeated and not isinstance(child, _NEVER_CALLED):
+        if repeated and not isinstance(child, NEVER_CALLED):
             yield child
         else:
             yield from _repeated_blocks(child)
@@ -128,7 +130,7 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 def _callable(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     """A container has no forward to cut at, so its children stand in for it."""
     for module in modules:
-        if isinstance(module, _NEVER_CALLED):
+        if isinstance(module, NEVER_CALLED):
             yield from _callable(module.children())
         else:
             yield module

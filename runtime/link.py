@@ -1,16 +1,19 @@
-"""All-gathers and reduce-scatters of buckets of weights, in flight on streams."""
+"""Collectives on buckets of weights, in flight on streams."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from fsdpc.runtime import private
 from fsdpc.runtime.errors import PeerFailed
 from fsdpc.runtime.streams import Event, Job, Streams
-from fsdpc.runtime.transport import Transport
+from fsdpc.runtime.transport import Transport, Turn
 
 if TYPE_CHECKING:
     from fsdpc.runtime.weight import Weight
@@ -19,29 +22,50 @@ Bucket = Sequence["Weight"]
 
 
 class Link:
-    """The ranks that share a weight's shards, and the streams that reach them."""
+    """Some ranks, and the streams that reach them. With `own_queue`, it waits for no other link."""
 
-    def __init__(self, transport: Transport, streams: Streams, device: torch.device) -> None:
+    def __init__(
+        self, transport: Transport, streams: Streams, device: torch.device, own_queue: bool = False
+    ) -> None:
         self.transport, self.streams, self.device = transport, streams, device
-        self.rank, self.size = transport.rank, transport.size
+        self.rank, self.size, self.own_queue = transport.rank, transport.size, own_queue
+
+    def turn(self, shared: Turn) -> Turn:
+        if not self.own_queue:
+            return shared
+        with shared:  # it still starts in order, which NCCL needs of two communicators
+            return contextlib.nullcontext()
 
 
 class Collective:
+    """`copy_stream` moves offloaded shards between the host and the device."""
+
     kind: str
 
-    def __init__(self, bucket: Bucket, stream: str) -> None:
-        self.bucket, self.stream, self.link = bucket, stream, bucket[0].link
-        self.event: Event | None = None
+    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy") -> None:
+        self.bucket, self.stream, self.copy_stream = bucket, stream, copy_stream
+        self.group = bucket[0].group
+        self.streams, self.device = self.group.link.streams, self.group.link.device
+        self.events: list[Event] = []
+
+    def start(self) -> Self:
+        raise NotImplementedError
 
     def submit(self, job: Job) -> None:
-        self.event = self.link.streams.submit(self.stream, job)
+        self.events.append(self.streams.submit(self.stream, job, self.events[-1:]))
+
+    def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        def job(_: Turn) -> None:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+
+        self.events.append(self.streams.submit(self.copy_stream, job, self.events[-1:], False))
 
     def wait(self) -> None:
-        event, self.event = self.event, None
-        if event is None:
-            return
+        events, self.events = self.events, []
         try:
-            event.wait()
+            for event in events:
+                event.wait()
         except RuntimeError as error:
             raise PeerFailed(
                 f"fsdpc waited for the {self.kind} of {self.bucket[0].layer!r}, which failed. "
@@ -54,56 +78,166 @@ class Gather(Collective):
 
     kind = "all-gather"
 
-    def __init__(self, bucket: Bucket, stream: str) -> None:
-        super().__init__(bucket, stream)
+    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy") -> None:
+        super().__init__(bucket, stream, copy_stream)
         self.tensors: dict[Weight, Tensor] = {}
 
-    def start(self) -> Gather:
-        link, bucket = self.link, self.bucket
-        wholes = [
-            torch.empty(weight.padded_shape, dtype=weight.compute_dtype, device=link.device)
-            for weight in bucket
-        ]
+    def _empty(self, weight: Weight, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=weight.compute_dtype, device=self.device)
+
+    def start(self) -> Self:
+        link, bucket = self.group.gather_link, self.bucket
+        wholes = [self._empty(w, w.shape if w.dim else w.padded_shape) for w in bucket]
         shards = [weight.shard() for weight in bucket]
+        if self.group.offloads:
+            on_host, shards = shards, [torch.empty_like(s, device=self.device) for s in shards]
+            self.events.clear()
+            self.copy(shards, on_host)
         # `.data` has a version counter of its own, so the job's writes do not count as edits.
-        rows = [
-            w.data.view(link.size, weight.width) for w, weight in zip(wholes, bucket, strict=True)
-        ]
-        self.submit(lambda turn: link.transport.gather(shards, rows, turn))
-        self.tensors = {w: w.unpad(whole) for w, whole in zip(bucket, wholes, strict=True)}
+        targets = [(weight, whole.data) for weight, whole in zip(bucket, wholes, strict=True)]
+
+        def job(turn: Turn) -> None:
+            padded = [self._empty(w, w.padded_shape) if w.dim else t for w, t in targets]
+            rows = [t.view(link.size, w.width) for w, t in zip(bucket, padded, strict=True)]
+            link.transport.gather(shards, rows, turn)
+            for (weight, target), source in zip(targets, padded, strict=True):
+                if weight.dim:
+                    target.copy_(weight.unpad(source))
+
+        self.submit(job)
+        self.tensors = {
+            w: whole if w.dim else w.unpad(whole) for w, whole in zip(bucket, wholes, strict=True)
+        }
         return self
+
+    def narrow(self) -> list[Tensor]:
+        """This rank's part when the weights are resharded to the group's inner link."""
+        link = self.group.inner_link
+        assert link is not None
+        flats = [self.tensors[weight].reshape(-1) for weight in self.bucket]
+        widths = [-(-len(flat) // link.size) for flat in flats]
+        return [
+            flat[link.rank * width : (link.rank + 1) * width].clone()
+            for flat, width in zip(flats, widths, strict=True)
+        ]
+
+    def start_from(self, parts: list[Tensor]) -> None:
+        link = self.group.inner_link
+        assert link is not None
+        wholes = [
+            self._empty(w, (link.size, -(-w.shape.numel() // link.size))) for w in self.bucket
+        ]
+        rows = [whole.data for whole in wholes]
+        self.submit(lambda turn: link.transport.gather(parts, rows, turn))
+        self.tensors = {
+            weight: whole.view(-1)[: weight.shape.numel()].view(weight.shape).detach()
+            for weight, whole in zip(self.bucket, wholes, strict=True)
+        }
+
+    def start_retained(self) -> None:
+        """Takes the weights that `retain` left, with no collective."""
+        self.tensors = {weight: retained_whole(weight) for weight in self.bucket}
+
+    def retain(self) -> None:
+        for weight in self.bucket:
+            weight.retained = (self, weight.version())
 
     def release(self) -> None:
         self.wait()
         self.tensors = {}
 
 
-class Reduce(Collective):
-    """Averages the local gradients that a bucket has gathered so far, or zeros in their place."""
+def retained_whole(weight: Weight) -> Tensor:
+    assert weight.retained is not None
+    gather = weight.retained[0]
+    gather.wait()
+    return gather.tensors[weight]
 
-    kind = "reduce-scatter"
 
-    def start(self) -> Reduce:
-        link, first = self.link, self.bucket[0]
-        gradients = [weight.take_gradient() for weight in self.bucket]
-        size = sum(weight.width for weight in self.bucket)
-        out = self.out = torch.empty(size, dtype=first.reduce_dtype, device=link.device)
-        self.submit(lambda turn: link.transport.reduce(gradients, out, 1 / link.size, turn))
-        return self
+class Reduction(Collective):
+    """Ends with one flat tensor that holds this rank's shard of each weight's gradient."""
+
+    out: Tensor
+    is_last = True  # no all-reduce follows
+
+    def _copy_out(self) -> None:
+        if self.is_last and self.group.offloads:
+            pinned = self.device.type == "cuda" and getattr(
+                self.group.offload_policy, "pin_memory", False
+            )
+            on_device = self.out
+            self.out = torch.empty_like(on_device, device="cpu", pin_memory=bool(pinned))
+            self.copy([self.out], [on_device])
 
     def finish(self, into_grad: bool) -> None:
+        if self.out.device != self.device:
+            self.events[-1].synchronize()  # the host is about to read it
         self.wait()
         parts = self.out.split_with_sizes([weight.width for weight in self.bucket])
         del self.out
         for weight, part in zip(self.bucket, parts, strict=True):
-            weight.add_reduced(part, into_grad)
+            if self.is_last:
+                weight.add_reduced(part, into_grad)
+            else:
+                weight.add_partial(part)
 
 
-def by_dtype(weights: Sequence[Weight]) -> list[list[Weight]]:
+class Reduce(Reduction):
+    """Averages the local gradients that a bucket has gathered so far, or zeros in their place."""
+
+    kind = "reduce-scatter"
+
+    def start(self) -> Self:
+        group, link = self.group, self.group.reduce_link
+        size = sum(weight.width for weight in self.bucket)
+        out = self.out = torch.empty(size, dtype=self.bucket[0].reduce_dtype, device=self.device)
+        gradients = [weight.take_gradient() for weight in self.bucket]
+        is_last = self.is_last = group.replica_link is None
+        scale = group.scale
+
+        def job(turn: Turn) -> None:
+            link.transport.reduce(gradients, out, scale, link.turn(turn))
+            if is_last:
+                group.run_hook(out)
+
+        self.submit(job)
+        self._copy_out()
+        return self
+
+
+class AllReduce(Reduction):
+    """Sums over the replicas what the reduce-scatters have left. They have scaled it already."""
+
+    kind = "all-reduce"
+
+    def start(self) -> Self:
+        group, link, bucket = self.group, self.group.replica_link, self.bucket
+        assert link is not None
+        size = sum(weight.width for weight in bucket)
+        out = self.out = torch.zeros(size, dtype=bucket[0].reduce_dtype, device=self.device)
+        parts = out.split_with_sizes([weight.width for weight in bucket])
+        found = [
+            (p, w.partial) for p, w in zip(parts, bucket, strict=True) if w.partial is not None
+        ]
+        if found:
+            private.copy_each([part for part, _ in found], [partial for _, partial in found])
+        for weight in bucket:
+            weight.partial = None
+
+        def job(turn: Turn) -> None:
+            with link.turn(turn):
+                dist.all_reduce(out, group=link.transport.group)
+            group.run_hook(out)
+
+        self.submit(job)
+        self._copy_out()
+        return self
+
+
+def into_buckets(weights: Sequence[Weight]) -> list[list[Weight]]:
     """The fewest buckets that can carry `weights`."""
     buckets: dict[object, list[Weight]] = {}
     for weight in weights:
-        buckets.setdefault((weight.link, weight.compute_dtype, weight.reduce_dtype), []).append(
-            weight
-        )
+        key = (weight.group, weight.compute_dtype, weight.reduce_dtype)
+        buckets.setdefault(key, []).append(weight)
     return list(buckets.values())

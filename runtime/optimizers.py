@@ -72,9 +72,7 @@ def _shard_state(state: dict[str, Any], weight: Weight) -> dict[str, Any]:
         if type(value) is not Tensor or value.shape != weight.shape or name == "step":
             return value
         part = weight.own_part(value).to(private.local(weight.param).device, copy=True)
-        return private.make_dtensor(
-            part, weight.param.device_mesh, weight.param.placements, weight.shape
-        )
+        return private.make_dtensor(part, weight.group.mesh, weight.placements, weight.shape)
 
     return {name: shard(name, value) for name, value in state.items()}
 
@@ -95,9 +93,15 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     rebind(optimizer)
     for engine in filter(None, set(map(engine_of, weights))):
         for run in engine.awaiting_backward:
-            run.cursor = None  # the whole weights that it keeps are about to be stale
+            run.drop_weights()  # they are about to be stale
+        engine.reshard()
         gradients = engine.coordinator.gradients
         gradients.forget_zeroed()
+        if gradients.flying is not None:
+            raise RuntimeError(
+                "optimizer.step() was called while a reduction is in flight. Call "
+                "set_is_last_backward(True) before the step's last backward."
+            )
         for held in gradients.held.keys() & weights:
             raise RuntimeError(
                 f"optimizer.step() was called, but the gradient of {held.name} was made under "

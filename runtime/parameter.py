@@ -228,7 +228,7 @@ def successor(param: Tensor) -> Tensor:
     return vars(param)["successor"] if type(param) is ReplacedParameter else param
 
 
-def retire(old: nn.Parameter, new: Tensor) -> None:
+def retire(old: Tensor, new: Tensor) -> None:
     """Frees `old`'s memory, and forwards all later uses of it to `new`."""
     old.grad = None
     old.data = old.new_empty(0)

@@ -133,22 +133,30 @@ call_module = nn.Module._call_impl
 
 def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any] | None:
     """Routes `module(...)` to `call`. Returns what an earlier `module.compile()` installed."""
-    previous = module._compiled_call_impl
-    vars(module)["_compiled_call_impl"] = call
-    # Dynamo goes straight to `forward` unless `_call_impl` is not the stock method.
-    vars(module)["_call_impl"] = functools.partial(call_module, module)
-    return previous
+    vars(module)["_call_impl"] = call
+    return vars(module).pop("_compiled_call_impl", None)
 
 
 def interceptor(module: nn.Module) -> Any:
-    return module._compiled_call_impl
+    return vars(module).get("_call_impl")
 
 
 def module_behind(target: Any) -> nn.Module | None:
     """The module whose `compile()` method passed `target` to `torch.compile`, if any."""
-    if isinstance(target, functools.partial) and target.func is call_module:
-        return target.args[0]
     return target.__self__ if getattr(target, "__func__", None) is call_module else None
+
+
+def intercept_conversions(module: nn.Module, convert: Callable[..., Any]) -> None:
+    """`to`, `to_empty`, `cuda` and their like all go through one method."""
+    vars(module)["_apply"] = convert
+
+
+def convert(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool) -> nn.Module:
+    return type(module)._apply(module, change, recurse)
+
+
+def is_to_empty(change: Callable[[Tensor], Tensor]) -> bool:
+    return "to_empty" in getattr(change, "__qualname__", "")
 
 
 def unwrap(module: Any) -> Any:

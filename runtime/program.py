@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsdpc.runtime.link import Bucket, Gather, Reduce
+from fsdpc.runtime.link import AllReduce, Bucket, Gather, Reduce, Reduction
 from fsdpc.runtime.trace import BACKWARD, FORWARD, LOSS
 from fsdpc.runtime.weight import Weight
 
@@ -39,9 +39,10 @@ class Program:
 class Machine:
     """The `rt` that emitted code calls: one method for each op of the dialect."""
 
-    def __init__(self, program: Program, receive: Callable[[Reduce], None]) -> None:
+    def __init__(self, program: Program, receive: Callable[[Reduction], None]) -> None:
         self.program, self.receive = program, receive
         self.live: dict[Gather, None] = {}
+        self.parts: dict[int, list[Tensor]] = {}  # resharded to fewer ranks, by bucket
         self.microbatches: deque[int] = deque()
         self.dry = False  # pass over ops without running them
         # An op that ran out of memory and all after it. The peers still count on them.
@@ -64,24 +65,39 @@ class Machine:
             self.program.buckets[names] = [self.program.weights[name] for name in names]
         return self.program.buckets[names]
 
-    def all_gather(self, bucket: Bucket, stream: str) -> Gather:
-        gather = Gather(bucket, stream)
+    def all_gather(
+        self, bucket: Bucket, ranks: int = 0, retained: bool = False, **streams: str
+    ) -> Gather:
+        gather = Gather(bucket, **streams)
         self.live[gather] = None
-        self.run(gather.start)
+        parts = self.parts.pop(id(bucket), None)
+        if retained:
+            self.run(gather.start_retained)
+        else:
+            # A program that was skipped to its loss has no parts, on any rank.
+            self.run(lambda: gather.start_from(parts) if ranks and parts else gather.start())
         return gather
 
-    def reduce_scatter(self, bucket: Bucket, stream: str) -> Reduce:
-        reduce = Reduce(bucket, stream)
-        self.run(reduce.start)
-        return reduce
+    def reduce_scatter(self, bucket: Bucket, **streams: str) -> Reduction:
+        reduction = Reduce(bucket, **streams)
+        self.run(reduction.start)
+        return reduction
 
-    def wait(self, pending: Gather | Reduce) -> Gather | Reduce:
+    def all_reduce(self, bucket: Bucket, **streams: str) -> Reduction:
+        reduction = AllReduce(bucket, **streams)
+        self.run(reduction.start)
+        return reduction
+
+    def wait(self, pending: Gather | Reduction) -> Gather | Reduction:
         self.run(pending.wait if isinstance(pending, Gather) else lambda: self.receive(pending))
         return pending
 
-    def reshard(self, whole: Gather) -> None:
+    def reshard(self, whole: Gather, ranks: int = 0, retain: bool = False) -> None:
         del self.live[whole]
-        self.run(whole.release)
+        if ranks:
+            parts = self.parts[id(whole.bucket)] = []
+            self.run(lambda: parts.extend(whole.narrow()))
+        self.run(whole.retain if retain else whole.release)
 
     def microbatch(self, index: int) -> Stop:
         self.microbatches.append(index)

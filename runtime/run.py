@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fsdpc.runtime import private
+from fsdpc.runtime.group import with_retained
+from fsdpc.runtime.link import retained_whole
 from fsdpc.runtime.meeting import OPEN
 from fsdpc.runtime.program import END, Cursor, Machine, Program
 from fsdpc.runtime.recorder import Profiler, Recorder
@@ -18,7 +20,7 @@ from fsdpc.runtime.trace import BACKWARD, FORWARD, LOSS, Size
 from fsdpc.runtime.weight import Weight
 
 if TYPE_CHECKING:
-    from fsdpc.runtime.book import Book
+    from fsdpc.runtime.book import Book, Situation
     from fsdpc.runtime.coordinator import Coordinator, Scope
     from fsdpc.runtime.engine import Engine
     from fsdpc.runtime.visit import Visit
@@ -51,6 +53,8 @@ class Run:
         self.visits: list[Visit] = []  # entered and not left, outermost first
         self.stray: Visit | None = None
         self.borrowed: dict[Weight, Tensor] = {}
+        self.kept: dict[Weight, Tensor] = {}  # by `reshard_after_forward=False`, with no program
+        self.situation: Situation | None = None
 
     def activate(self) -> None:
         self.scope = self.coordinator.scopes[-1]
@@ -115,27 +119,39 @@ class Run:
             wholes = {w: whole for w in weights if (whole := self.cursor.whole(w)) is not None}
         if len(wholes) < len(weights):
             self.strayed = True
-            wholes |= self.coordinator.gather([w for w in weights if w not in wholes])
+            wholes |= self._fetch_unplanned(kind, [w for w in weights if w not in wholes])
         self.recorder.resume()
+        return wholes
+
+    def _fetch_unplanned(self, kind: str, weights: list[Weight]) -> dict[Weight, Tensor]:
+        """Keeps nothing, unless the script said to."""
+        wholes = {w: self.kept[w] for w in weights if w in self.kept}
+        wholes |= {w: retained_whole(w) for w in weights if w.retained is not None}
+        if missing := [weight for weight in weights if weight not in wholes]:
+            for gather in self.coordinator.gather(missing):
+                gather.wait()
+                wholes |= gather.tensors
+                if self.program is None and not gather.group.reshard_after_backward:
+                    gather.retain()
+        if kind == FORWARD:
+            self.kept |= {w: t for w, t in wholes.items() if w.group.reshard_after_forward is False}
         return wholes
 
     def deposit(self, label: str, weights: Sequence[Weight], grads: list[Tensor | None]) -> None:
         """A layer's backward has ended with these gradients of its whole weights."""
         gradients = self.coordinator.gradients
-        gradients.syncing |= self.sync
         self.end_stray()
         self.borrowed = {}
         for weight, grad in zip(weights, grads, strict=True):
-            if grad is not None:
-                weight.add_gradient(grad)
-                gradients.used[weight] = None
+            gradients.add(weight, grad, self.sync)
+            self.kept.pop(weight, None)
         self.recorder.wrote(label, weights)
         with self.paused():
             if self.cursor is not None and self.cursor.seek(BACKWARD, label):
                 self.cursor.advance()
-            elif self.sync:
+            elif due := [weight for weight in weights if weight in gradients.due]:
                 self.strayed = True
-                self.coordinator.reduce(weights)
+                self.coordinator.reduce(due)
 
     def reach_loss(self) -> None:
         self.end_stray()
@@ -181,6 +197,7 @@ class Run:
     def start_backward(self, selective: bool) -> None:
         coordinator = self.coordinator
         subject = {"what": "a backward", "only_some_inputs": selective}
+        self._follow_settings()
         detail = [self.program and self.program.id, self.cursor is not None]
         if coordinator.scopes and coordinator.scopes[-1].is_backward:
             details = coordinator.meet(OPEN, subject, detail)
@@ -190,7 +207,9 @@ class Run:
             coordinator.gradients.selective = selective
             private.after_backward(_BackwardEnd(coordinator))
         self.activate()
-        coordinator.gradients.syncing |= self.sync and not selective
+        if not selective:
+            coordinator.gradients.begin(self.engine.id, self.sync)
+            coordinator.gradients.postpones = not self.engine.is_last_backward
         self.engine.awaiting_backward.discard(self)
         if self.program is None or details is None or any(d[0] != detail[0] for d in details):
             self.cursor = None
@@ -200,6 +219,20 @@ class Run:
             assert self.cursor is not None
             self.cursor.until = END
         self.leave_loss()
+
+    def _follow_settings(self) -> None:
+        """FSDP2's scripts may change a setting between a forward and its backward."""
+        if self.program is None or self.situation is None:
+            return
+        constraints = with_retained(self.engine.constraints(), self.situation.constraints)
+        if constraints != self.situation.constraints:
+            self.situation = self.situation._replace(constraints=constraints)
+            self.program = self.book.plan(self.situation).program(1) if self.book else None
+            self.cursor = None
+
+    def drop_weights(self) -> None:
+        """Its backward will gather again what it had kept."""
+        self.cursor, self.kept = None, {}
 
     def finish_trace(self) -> None:
         """Keeps the trace for the closing meeting, if the plan has something to learn from it."""
@@ -219,10 +252,15 @@ class Run:
         """Its scope has closed. It stays suspended at the loss only if a backward may follow."""
         self.end_stray()
         self.scope, self.tokens, self.borrowed = None, {}, {}
+        for group in self.engine.groups:
+            # What `unshard` gathered serves one call.
+            if group.by_hand and group.reshard_after_backward:
+                group.reshard()
         if keep and self.expects_backward:
             self.engine.awaiting_backward.add(self)
         else:
-            self.cursor = self.book = None
+            self.book = None
+            self.drop_weights()
 
 
 class _BackwardEnd:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 
-from fsdpc.runtime import optimizers, parameter, private
+from fsdpc.runtime import parameter, private
 from fsdpc.runtime.coordinator import Coordinator
 from fsdpc.runtime.errors import RanksDisagree
-from fsdpc.runtime.layers import Cut
+from fsdpc.runtime.group import Group
 from fsdpc.runtime.meeting import OPEN, name_ranks
 from fsdpc.runtime.weight import Slot, Weight
 
@@ -28,25 +29,32 @@ def slots_of(modules: Sequence[nn.Module]) -> Iterator[Slot]:
         yield from ((table, name) for name, param in table.items() if param is not None)
 
 
-def check_shardable(model: nn.Module) -> None:
-    """Runs before anything is changed."""
-    for name, param in model.named_parameters():
-        if isinstance(param, (parameter.ShardedTensor, parameter.ReplacedParameter)):
-            problem = "is already sharded by fsdpc. Compile a model once, and at its root"
-        elif isinstance(param, DTensor):
-            problem = "is already a DTensor. Give fsdpc the model before any other sharding"
-        elif isinstance(param, nn.UninitializedParameter):
-            problem = "belongs to a lazy module. Run one forward first, to give it a shape"
-        elif type(param) is not nn.Parameter:
-            problem = (
-                f"is a {type(param).__name__}, whose behaviour a shard would lose. "
-                "Make it a plain nn.Parameter, or a buffer if it is frozen"
-            )
-        elif param.layout != torch.strided or param.is_quantized:
-            problem = "is not a dense tensor. Make it dense, or a buffer if it is frozen"
-        else:
-            continue
-        raise ValueError(f"The parameter {name} {problem}.")
+def checked_dim(name: str, param: Tensor, choose: Callable[[Any], Any] | None) -> int:
+    if isinstance(param, DTensor):
+        problem = (
+            "is already a DTensor. fsdpc does not combine with tensor parallelism or FSDP2, "
+            "so give it the model before any other sharding"
+        )
+    elif isinstance(param, nn.UninitializedParameter):
+        problem = "belongs to a lazy module. Run one forward first, to give it a shape"
+    elif type(param) is not nn.Parameter:
+        problem = (
+            f"is a {type(param).__name__}, whose behaviour a shard would lose. "
+            "Make it a plain nn.Parameter, or a buffer if it is frozen"
+        )
+    elif param.layout != torch.strided or param.is_quantized:
+        problem = "is not a dense tensor. Make it dense, or a buffer if it is frozen"
+    elif (placement := choose and choose(param)) is None:
+        return 0
+    elif type(placement) is Shard and -param.dim() <= placement.dim < max(param.dim(), 1):
+        return placement.dim % max(param.dim(), 1)
+    else:
+        problem = (
+            f"of shape {list(param.shape)} got {placement!r} from shard_placement_fn. Return None, "
+            "or Shard with one of its dimensions. One parameter cannot have a mesh of its own, "
+            "because a group travels in one collective: shard its module by itself"
+        )
+    raise ValueError(f"The parameter {name} {problem}.")
 
 
 def check_same_on_all_ranks(
@@ -58,7 +66,11 @@ def check_same_on_all_ranks(
         for name, t in tensors
     }
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()
-    digests = coordinator.meet(OPEN, {"what": "sharding a model", **settings}, digest)
+    digests = coordinator.meet(
+        OPEN,
+        {"what": "sharding a model", "models_so_far": coordinator.engines_made, **settings},
+        digest,
+    )
     if digests is None or len(set(digests)) == 1:
         return
     layouts = coordinator.channel.exchange(layout)
@@ -73,51 +85,48 @@ def check_same_on_all_ranks(
     raise RanksDisagree("The ranks built models whose parameters are in a different order.")
 
 
-def shard_model(engine: Engine, cuts: Sequence[Cut]) -> list[Weight]:
-    coordinator, model = engine.coordinator, engine.model
-    slots: dict[Tensor, list[Slot]] = {}
-    for table, name in slots_of(list(model.modules())):
-        slots.setdefault(table[name], []).append((table, name))
-    layers: dict[Tensor, str] = {}
-    for cut in cuts:
-        for table, name in slots_of(cut.owners):
-            layers.setdefault(table[name], cut.name or type(model).__name__)
-    weights = []
-    for name, old in list(model.named_parameters()):
-        weight = Weight(name, layers[old], old.shape, slots[old], coordinator.link, engine.policy)
-        register(weight, _shard(old, weight, engine), engine)
-        weights.append(weight)
+def shard_parameters(
+    engine: Engine, group: Group, dims: dict[Tensor, int]
+) -> list[weakref.ref[Tensor]]:
+    """Empties `dims`, and returns what is left of the old parameters."""
+    slots: dict[int, list[Slot]] = {}
+    for table, name in slots_of(list(engine.model.modules())):
+        slots.setdefault(id(table[name]), []).append((table, name))
+    replaced = []
+    chosen = list(dims.items())[::-1]
+    dims.clear()
+    while chosen:
+        old, dim = chosen.pop()
+        weight = Weight(old.shape, dim, slots.pop(id(old)), group)
+        engine.add_weight(weight, _shard(old, weight, engine.coordinator))
         private.copy_gradient_hooks(old, weight.param)
         vars(weight.param).update(vars(old))
         parameter.retire(old, weight.param)
-    _move_buffers(model, coordinator)
-    for optimizer in optimizers.find_live():
-        optimizers.rebind(optimizer)
-    return weights
+        replaced.append(weakref.ref(old))
+    for places in slots.values():
+        param = parameter.successor(places[0][0][places[0][1]])
+        known = parameter.weight_of(param)
+        for table, name in places:
+            if known is None:
+                engine.ignored.add((id(table), name))
+            elif not any(table is t and name == n for t, n in known.slots):
+                # It is tied to a weight that an earlier call has sharded.
+                table[name] = param
+                known.slots.append((table, name))
+    return replaced
 
 
-def register(weight: Weight, param: DTensor, engine: Engine) -> None:
-    coordinator = engine.coordinator
-    weight.id, weight.model = coordinator.weights_made, engine.id
-    coordinator.weights_made += 1
-    coordinator.weights[weight.id] = weight
-    with private.no_torch_function():
-        parameter.adopt(param, weight, engine)
-    for table, name in weight.slots:
-        table[name] = param
-
-
-def _shard(old: Tensor, weight: Weight, engine: Engine) -> DTensor:
-    whole = _from_first_rank(old, engine.coordinator)
-    shard = weight.own_part(whole).clone(memory_format=torch.contiguous_format)
-    placements = [Shard(0) if old.dim() else Replicate()]
-    param = private.make_dtensor(shard, engine.mesh, placements, old.shape)
+def _shard(old: Tensor, weight: Weight, coordinator: Coordinator) -> DTensor:
+    part = weight.own_part(_from_first_rank(old, coordinator))
+    home = part.device if part.is_meta else weight.home
+    shard = part.to(home, memory_format=torch.contiguous_format, copy=True)
+    param = private.make_dtensor(shard, weight.group.mesh, weight.placements, old.shape)
     private.pose_as_parameter(param).requires_grad_(old.requires_grad)
     return param
 
 
-def _move_buffers(model: nn.Module, coordinator: Coordinator) -> None:
-    moved: dict[Tensor, Tensor] = {}
+def move_buffers(model: nn.Module, coordinator: Coordinator, done: Sequence[nn.Module]) -> None:
+    moved: dict[Tensor, Tensor] = {b: b for each in done for b in each.buffers()}
     for module in model.modules():
         table = private.buffer_table(module)
         for name, buffer in table.items():

@@ -21,7 +21,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -38,9 +38,16 @@ class Event(Protocol):
     def wait(self) -> None:
         """Makes the compute stream wait for the job."""
 
+    def synchronize(self) -> None:
+        """Makes the host wait for it."""
+
 
 class Streams(Protocol):
-    def submit(self, stream: str, job: Job) -> Event: ...
+    def submit(
+        self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True
+    ) -> Event: ...
+
+    def synchronize(self, stream: str) -> None: ...
 
     def mark(self) -> Any:
         """A point in the compute stream's time."""
@@ -63,6 +70,9 @@ class CudaEvent:
             self.compute.wait_event(self.event)  # the buffers' stream, if it is not current
             self.job = None
 
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
     # A forward that no backward follows drops its prefetches. Rule 2 still has to hold.
     __del__ = wait
 
@@ -74,13 +84,17 @@ class CudaStreams:
         self.link: torch.cuda.Event | None = None
         self.unfinished: deque[torch.cuda.Event] = deque()
 
-    def submit(self, stream: str, job: Job) -> Event:
+    def submit(
+        self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True
+    ) -> Event:
         if stream not in self.streams:
             self.streams[stream] = torch.cuda.Stream(self.device, priority=-1)
         side, compute = self.streams[stream], torch.cuda.current_stream(self.device)
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
             self.unfinished.popleft().synchronize()
         side.wait_stream(compute)
+        for earlier in after:
+            side.wait_event(earlier.event)
         torch.cuda.set_stream(side)
         try:
             with torch.no_grad():
@@ -90,6 +104,10 @@ class CudaStreams:
             self.unfinished.append(side.record_event())
             done = CudaEvent(self.unfinished[-1], compute, job)
         return done
+
+    def synchronize(self, stream: str) -> None:
+        if stream in self.streams:
+            self.streams[stream].synchronize()
 
     @contextlib.contextmanager
     def _turn(self, side: torch.cuda.Stream) -> Iterator[None]:
@@ -109,15 +127,19 @@ class CudaStreams:
 
 
 class CpuEvent:
-    def __init__(self, job: Job, previous: threading.Event | None) -> None:
+    def __init__(
+        self, job: Job, previous: threading.Event | None, after: list[threading.Event]
+    ) -> None:
         self.job: Job | None = job
-        self.previous = previous
+        self.previous, self.after = previous, after
         self.off_link, self.done = threading.Event(), threading.Event()
         self.error: BaseException | None = None
 
     def run(self) -> None:
         try:
             assert self.job is not None
+            for earlier in self.after:
+                earlier.wait()
             # Only this mode may write to buffers that were allocated in any mode.
             with torch.inference_mode():
                 self.job(self._turn())
@@ -133,6 +155,9 @@ class CpuEvent:
         yield
         self.off_link.set()
 
+    def synchronize(self) -> None:
+        self.done.wait()
+
     def wait(self) -> None:
         self.done.wait()
         self.job = None
@@ -146,7 +171,9 @@ class CpuStreams:
         self.unfinished: deque[threading.Event] = deque()
         self.link: threading.Event | None = None
 
-    def submit(self, stream: str, job: Job) -> Event:
+    def submit(
+        self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True
+    ) -> Event:
         if stream not in self.queues:
             jobs = self.queues[stream] = queue.SimpleQueue()
             # A daemon, so that a job stuck on a dead peer cannot keep the process alive.
@@ -155,11 +182,16 @@ class CpuStreams:
             atexit.register(_stop, jobs, thread)
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
             self.unfinished.popleft().wait()
-        event = CpuEvent(job, self.link)
-        self.link = event.off_link
+        event = CpuEvent(job, self.link, [earlier.done for earlier in after])
+        if on_link:
+            self.link = event.off_link
         self.unfinished.append(event.done)
         self.queues[stream].put(event)
         return event
+
+    def synchronize(self, stream: str) -> None:
+        if stream in self.queues:
+            self.submit(stream, lambda _: None, on_link=False).wait()
 
     def mark(self) -> float:
         return time.perf_counter()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,26 +48,60 @@ class PackedTransport(Transport):
 
     def gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], turn: Turn) -> None:
         widths = [whole.shape[1] for whole in wholes]
-        packed = wholes[0].new_empty(self.size, sum(widths))
+        packed = self.allocate(wholes[0], sum(widths))
         mine = packed[self.rank]
         _fill(mine.split_with_sizes(widths), shards)
         with turn:
-            _all_gather(_as_bytes(packed.view(-1)), _as_bytes(mine), self.group)
+            self.all_gather(packed.view(-1), mine)
         torch.split_with_sizes_copy(packed, widths, dim=1, out=list(wholes))
 
     def reduce(self, gradients: Sequence[Tensor], out: Tensor, scale: float, turn: Turn) -> None:
         if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
             return
-        packed = out.new_empty(self.size, out.numel())
+        packed = self.allocate(out, out.numel())
         if any(gradient.dtype != gradients[0].dtype for gradient in gradients):
             gradients = [gradient.to(out.dtype) for gradient in gradients]
         private.interleave(gradients, self.size, packed)
         if early := _may_overflow(out):
             packed.mul_(scale)
         with turn:
-            _reduce_scatter(out, packed.view(-1), group=self.group)
+            self.reduce_scatter(out, packed.view(-1))
         if not early and scale != 1:
             out.mul_(scale)
+
+    def allocate(self, like: Tensor, width: int) -> Tensor:
+        return like.new_empty(self.size, width)
+
+    def all_gather(self, packed: Tensor, mine: Tensor) -> None:
+        _all_gather(_as_bytes(packed), _as_bytes(mine), self.group)
+
+    def reduce_scatter(self, out: Tensor, packed: Tensor) -> None:
+        _reduce_scatter(out, packed, group=self.group)
+
+
+class CustomTransport(PackedTransport):
+    """Uses the script's own `AllGather` or `ReduceScatter`, of FSDP2's interface."""
+
+    def __init__(self, group: dist.ProcessGroup, comm: Any) -> None:
+        super().__init__(group)
+        self.comm = comm
+
+    def allocate(self, like: Tensor, width: int) -> Tensor:
+        flat = self.comm.allocate((self.size * width,), dtype=like.dtype, device=like.device)
+        return flat.view(self.size, width)
+
+    def all_gather(self, packed: Tensor, mine: Tensor) -> None:
+        self._call(packed, mine)
+
+    def reduce_scatter(self, out: Tensor, packed: Tensor) -> None:
+        self._call(out, packed, op=dist.ReduceOp.SUM)
+
+    def _call(self, output: Tensor, given: Tensor, **more: Any) -> None:
+        work = self.comm(
+            output_tensor=output, input_tensor=given, group=self.group, async_op=False, **more
+        )
+        if work is not None:
+            work.wait()
 
 
 class DirectTransport(Transport):

@@ -141,7 +141,7 @@ class _Attach(torch.autograd.Function):
                 "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
             )
         gradients = run.coordinator.gradients
-        if private.backward_is_selective() and (gradients.held or not gradients.selective):
+        if private.backward_is_selective() and (gradients.pending or not gradients.selective):
             raise RuntimeError(
                 f"The gradients of {label!r} were asked for by name (autograd.grad, or inputs=) "
                 "inside a forward, an accumulation step or a no_sync() accumulation. "
@@ -164,6 +164,11 @@ class _SavedWeight:
         visit, weight = self.visit, self.weight
         if weight.version() != self.version:
             raise RuntimeError(_MODIFIED.format(f"the parameter {weight.name}"))
+        if not weight.group.unshard_in_backward:
+            raise RuntimeError(
+                f"Backward needs {weight.name}, but its module has set_unshard_in_backward(False). "
+                "Remove that call: fsdpc skips the gather by itself where backward reads no weight."
+            )
         whole = visit.run.for_backward().read_again(visit.label, visit.saved)[weight]
         return whole.to(self.dtype).as_strided(*self.geometry)
 

@@ -3,62 +3,68 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fsdpc.runtime import private
-from fsdpc.runtime.link import Link
+from fsdpc.runtime.group import Group
+
+if TYPE_CHECKING:
+    from fsdpc.runtime.link import Gather
 
 # A module's table of parameters, and a name in it.
 Slot = tuple[dict[str, Any], str]
 
 
 class Weight:
-    """Rank r holds row r of the padded weight. A 0-dim weight is the same row on every rank.
+    """On the link the sharded dimension comes first and is padded, and rank r has row r of that.
+    A 0-dim weight is the same row on every rank.
 
     `param` has a `__torch_function__`, which is slow and may gather. Turn it off to touch it.
     """
 
     id: int  # the same on every rank
     model: int  # its engine's id
+    name: str
+    layer: str
     param: DTensor
 
-    def __init__(
-        self,
-        name: str,
-        layer: str,
-        shape: torch.Size,
-        slots: list[Slot],
-        link: Link,
-        policy: MixedPrecisionPolicy,
-    ) -> None:
-        self.name, self.layer, self.shape, self.slots = name, layer, shape, slots
-        self.link, self.policy = link, policy
-        rows, rest = (shape[0], shape[1:]) if shape else (link.size, ())
+    def __init__(self, shape: torch.Size, dim: int, slots: list[Slot], group: Group) -> None:
+        self.shape, self.dim, self.slots, self.group = shape, dim, slots, group
+        link = self.link = group.link
+        self.home = torch.device("cpu") if group.offloads else link.device
+        rows, rest = (shape[dim], shape[:dim] + shape[dim + 1 :]) if shape else (link.size, ())
         chunk = -(-rows // link.size)
         self.padded_shape = torch.Size((chunk * link.size, *rest))
         self.width = chunk * math.prod(rest)
         self.first_row = min(chunk * link.rank, rows)
-        own_rows = min(chunk, rows - self.first_row)
-        self.shard_shape = torch.Size((own_rows, *rest) if shape else ())
+        self.own_shape = torch.Size((min(chunk, rows - self.first_row), *rest) if shape else ())
         self.gradient: Tensor | None = None  # whole, from this rank alone
         self.owns_gradient = False
-        self.passed_over = False  # autograd last reached `param` with no gradient
+        self.partial: Tensor | None = None  # flat shard, not yet summed over replicas
         self.reduced: Tensor | None = None  # this rank's shard of the mean
+        self.passed_over = False  # autograd last reached `param` with no gradient
+        # A gather that outlives its step, and the version of `param` that it holds.
+        self.retained: tuple[Gather, int] | None = None
 
     def bind(self, param: DTensor) -> None:
         self.param, self.dtype, self.trainable = param, param.dtype, param.requires_grad
-        castable = self.dtype.is_floating_point
-        self.compute_dtype = (castable and self.policy.param_dtype) or self.dtype
-        self.reduce_dtype = (castable and self.policy.reduce_dtype) or self.compute_dtype
+        castable, policy = self.dtype.is_floating_point, self.group.policy
+        self.compute_dtype = (castable and policy.param_dtype) or self.dtype
+        self.reduce_dtype = (castable and policy.reduce_dtype) or self.compute_dtype
+
+    @property
+    def placements(self) -> list[Placement]:
+        own = Shard(self.dim) if self.shape else Replicate()
+        return [*[Replicate()] * (self.group.mesh.ndim - 1), own]
 
     @property
     def shard_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
+        """On the device that computes."""
+        return self.width * self.dtype.itemsize if self.home == self.link.device else 0
 
     @property
     def whole_bytes(self) -> int:
@@ -67,31 +73,37 @@ class Weight:
     def gradient_bytes(self) -> int:
         """What its gradients occupy right now."""
         with private.no_torch_function():
-            shards = (self.param.grad is not None) + (self.reduced is not None)
+            shards = sum(each is not None for each in (self.param.grad, self.partial, self.reduced))
         return shards * self.shard_bytes + (0 if self.gradient is None else self.gradient.nbytes)
-
-    def shard(self) -> Tensor:
-        return private.local(self.param).detach().reshape(-1)
 
     def version(self) -> int:
         with private.no_torch_function():
             return private.version(self.param)
 
-    def matches(self, whole: Tensor) -> bool:
-        with torch.no_grad(), private.no_dispatch_modes():
-            mine = self.own_part(whole).reshape(-1)
-            return not mine.numel() or torch.equal(
-                mine.view(torch.uint8), self.shard().to(mine).view(torch.uint8)
-            )
+    def shard(self) -> Tensor:
+        return self.rows_first(private.local(self.param).detach()).reshape(-1)
+
+    def rows_first(self, tensor: Tensor) -> Tensor:
+        return tensor.movedim(self.dim, 0) if self.dim else tensor
 
     def own_part(self, whole: Tensor) -> Tensor:
-        return whole.narrow(0, self.first_row, self.shard_shape[0]) if self.shape else whole
+        return whole.narrow(self.dim, self.first_row, self.own_shape[0]) if self.shape else whole
 
     def unpad(self, padded: Tensor) -> Tensor:
+        if self.dim:
+            return padded[: self.shape[self.dim]].movedim(0, self.dim)
         if self.padded_shape == self.shape:
             return padded
         # Detached, so that Dynamo sees a tensor rather than a view with a base to guard.
         return (padded[: self.shape[0]] if self.shape else padded[0]).detach()
+
+    def matches(self, whole: Tensor) -> bool:
+        with torch.no_grad(), private.no_dispatch_modes():
+            mine = self.rows_first(self.own_part(whole)).reshape(-1)
+            return not mine.numel() or torch.equal(
+                mine.contiguous().view(torch.uint8),
+                self.shard().to(mine).contiguous().view(torch.uint8),
+            )
 
     def add_gradient(self, gradient: Tensor) -> None:
         if gradient.is_sparse:
@@ -112,11 +124,16 @@ class Weight:
         gradient, self.gradient = self.gradient, None
         if gradient is None:
             gradient = torch.zeros(self.shape, dtype=self.compute_dtype, device=self.link.device)
-        return gradient if self.shape else gradient.expand(self.link.size)
+        return self.rows_first(gradient) if self.shape else gradient.expand(self.link.size)
+
+    def add_partial(self, flat: Tensor) -> None:
+        self.partial = flat if self.partial is None else self.partial.add_(flat)
 
     def add_reduced(self, flat: Tensor, into_grad: bool) -> None:
-        size = self.shard_shape.numel()
-        shard = (flat if size == self.width else flat[:size]).view(self.shard_shape)
+        size = self.own_shape.numel()
+        shard = (flat if size == self.width else flat[:size]).view(self.own_shape)
+        if self.dim:
+            shard = shard.movedim(0, self.dim).contiguous()
         grad = self.param.grad
         if into_grad and grad is not None and not private.has_gradient_hooks(self.param):
             # If no rank used the weight this adds zeros, so it need not wait for the verdict.
@@ -132,4 +149,4 @@ class Weight:
         return None if reduced is None else private.dtensor_like(reduced, self.param)
 
     def forget_gradients(self) -> None:
-        self.gradient = self.reduced = None
+        self.gradient = self.partial = self.reduced = None

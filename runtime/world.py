@@ -14,12 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def default_mesh(model_is_on_gpu: bool) -> DeviceMesh:
+def default_mesh(model: torch.nn.Module) -> DeviceMesh:
     """One dimension over all ranks."""
     if not dist.is_initialized():
         _start_process_group()
     # A script that chose gloo and left its model on the host wants the host.
-    wants_gpu = model_is_on_gpu or "nccl" in dist.get_backend_config()
+    wants_gpu = (
+        any(param.is_cuda for param in model.parameters()) or "nccl" in dist.get_backend_config()
+    )
     kind = "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
     device_for(kind)
     assert dist.group.WORLD is not None

@@ -30,7 +30,7 @@ def whole(tensor):
         return part
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, part)
-    return torch.cat(parts)
+    return torch.cat(parts[: tensor.device_mesh.size(-1)], tensor.placements[-1].dim)
 
 
 class Pair:
@@ -80,7 +80,9 @@ class Pair:
         assert list(found) == list(expected)
         for name, param in found.items():
             assert isinstance(param, DTensor), name
-            assert not param.dim() or len(param.to_local()) <= -(-len(param) // self.size), name
+            if param.dim():
+                dim, ranks = param.placements[-1].dim, param.device_mesh.size(-1)
+                assert param.to_local().shape[dim] <= -(-param.shape[dim] // ranks), name
             torch.testing.assert_close(
                 whole(param),
                 expected[name].detach().cpu(),
@@ -93,7 +95,7 @@ class Pair:
 class Traffic:
     def __init__(self):
         self.gathers, self.reduces, self.requests = [], [], []
-        self.bytes = 0
+        self.all_reduces, self.order, self.bytes = [], [], 0
 
     def wire(self, engine):
         """One gather or one reduce-scatter of every weight is 1."""
@@ -107,7 +109,9 @@ def traffic():
 
     def counted(collective, job):
         names = [weight.name for weight in collective.bucket]
-        (seen.gathers if isinstance(collective, link.Gather) else seen.reduces).append(names)
+        seen.order.append((collective.kind, collective.bucket[0].layer))
+        kinds = {link.Gather: seen.gathers, link.Reduce: seen.reduces}
+        kinds.get(type(collective), seen.all_reduces).append(names)
         seen.bytes += sum(weight.whole_bytes for weight in collective.bucket)
         submit(collective, job)
 

@@ -93,7 +93,7 @@ def skip_waits():
         return lambda turn: (stall(0.05), job(turn))
 
     def forget(gather):
-        kept.append(gather.event)
+        kept.extend(gather.events)
 
     pair, kept = Pair(wide, small_sgd, kernels=None).train(), []
     expected = pair.oracle(models.rows(0))
@@ -149,14 +149,14 @@ def slow_link(function, *args):
     from fsdpc.runtime import engine
     from fsdpc.runtime.calibrate import LinkCosts
 
-    def steady(trace, weights, costs):
+    def steady(trace, *others):
         for site in trace.sites:
             site.seconds = 0.01 * site.label.startswith("blocks")
-        return imported(trace, weights, costs)
+        return imported(trace, *others)
 
     imported, costs = planning.import_step, LinkCosts(1e-4, 2e-8, 1e-4, 2e-8)
     with (
-        patched(engine, "measure_link", lambda *_: costs),
+        patched(engine, "measure_group", lambda *_: costs),
         patched(planning, "import_step", steady),
     ):
         return function(*args)

@@ -25,8 +25,9 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
     gathers, reduces = list(blocking.gathers), list(blocking.reduces)
     latest = _latest_starts(problem, gathers)
     ready: list[list[int]] = [[] for _ in range(len(sites) + 2)]
-    for index, reduce in enumerate(reduces if problem.sync else ()):
-        ready[reduce.last + 1].append(index)
+    for index, reduce in enumerate(reduces):
+        if buckets[reduce.bucket].sync:
+            ready[reduce.last + 1].append(index)
     queued = [sum(buckets[reduces[i].bucket].reduce_seconds for i in each) for each in ready]
     extra = blocking.flight_costs
     flying: deque[tuple[int, float]] = deque()
@@ -36,9 +37,9 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
 
     def reserve(slot: int, beside: int) -> bool:
         gather = gathers[started]
-        size, end = buckets[gather.bucket].whole, gather.slot
+        size, end = buckets[gather.bucket].whole + buckets[gather.bucket].staged, gather.slot
         if slot < end:
-            if slot < earliest_slot(problem, gather) or min(free[slot:end]) < size:
+            if slot < gather.earliest or min(free[slot:end]) < size:
                 return False
             if min(free[slot : min(slot + 2, end)]) - beside < size:
                 return False
@@ -66,7 +67,7 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
             nonlocal now, load
             while flying and (
                 flying[0][1] <= now
-                or gap >= latest_wait(problem, reduces[flying[0][0]])
+                or gap >= reduces[flying[0][0]].latest
                 or (forced and load > min(free[2 * gap + 1 : 2 * gap + 3]))
             ):
                 index, end = flying.popleft()
@@ -81,7 +82,7 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
             gather = gathers[started]
             late = clock[gap] + max(backlog, sites[gap].seconds) + queued[gap + 1] > latest[started]
             idle = eager and backlog < 2 * sites[gap].seconds and started - awaited < _MOST_AHEAD
-            wanted = gather.first == gap or late or idle
+            wanted = gather.slot <= 2 * gap + 1 or late or idle
             if not (wanted and reserve(2 * gap + 1, load if favour_reductions else 0)):
                 break
             backlog += buckets[gather.bucket].gather_seconds
@@ -104,17 +105,6 @@ def _latest_starts(problem: Problem, gathers: list[Gather]) -> list[float]:
         following -= problem.buckets[gather.bucket].gather_seconds
         result.append(following)
     return result[::-1]
-
-
-def earliest_slot(problem: Problem, gather: Gather) -> int:
-    """A loop carries a collective into the next microbatch, and no further."""
-    return 2 * max(gather.first // problem.period - 1, 0) * problem.period + 1
-
-
-def latest_wait(problem: Problem, reduce: Reduce) -> int:
-    """No reduction flies past a loss, where a program may be dropped."""
-    following = problem.losses_after[reduce.last]
-    return min(following, (reduce.last // problem.period + 2) * problem.period)
 
 
 def periodic(schedule: Schedule) -> Schedule:
@@ -151,16 +141,13 @@ def periodic(schedule: Schedule) -> Schedule:
 
 def loosen(schedule: Schedule) -> Schedule:
     """Real times vary, so memory below the peak is spent on waiting later for reductions."""
-    problem = schedule.problem
-    if not problem.sync:
-        return schedule
     free = [schedule.peak - used for used in schedule.memory]
     reduces = list(schedule.reduces)
     for _ in range(_SLACK_SITES):
         for index, extra in enumerate(schedule.flight_costs):
             reduce = reduces[index]
             slots = slice(2 * reduce.wait + 1, 2 * reduce.wait + 3)
-            if reduce.wait < latest_wait(problem, reduce) and min(free[slots]) >= extra:
+            if reduce.wait < reduce.latest and min(free[slots]) >= extra:
                 free[slots] = [each - extra for each in free[slots]]
                 reduces[index] = reduce._replace(wait=reduce.wait + 1)
     return periodic(replace(schedule, reduces=reduces))
@@ -174,14 +161,12 @@ def overlapped(problem: Problem) -> Schedule:
     typical = sorted(sizes)[len(sizes) // 2] if sizes else 0
     covers = [size > 0 and size >= typical / 8 for size in sizes]
     blocking = problem.blocking([])
-    freed: dict[int, int] = {}
     gathers, reduces = [], []
     for gather in blocking.gathers:
         cover = next((i for i in range(gather.first - 1, -1, -1) if covers[i]), 0)
-        slot = max(2 * cover + 1, freed.get(gather.bucket, 0), earliest_slot(problem, gather))
+        slot = min(max(2 * cover + 1, gather.earliest | 1), gather.latest)
         gathers.append(gather._replace(slot=slot))
-        freed[gather.bucket] = 2 * gather.last + 3
     for reduce in blocking.reduces:
         cover = next((i for i in range(reduce.wait, len(sites)) if covers[i]), len(sites))
-        reduces.append(reduce._replace(wait=min(cover + 1, latest_wait(problem, reduce))))
+        reduces.append(reduce._replace(wait=min(cover + 1, reduce.latest)))
     return periodic(replace(blocking, gathers=gathers, reduces=reduces))

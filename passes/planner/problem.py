@@ -6,7 +6,7 @@ gathers and its reductions have started and no reduction has been awaited yet.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -23,6 +23,16 @@ class Bucket:
     shard_gradient: int  # what it adds to `.grad`; 0 if that exists already
     gather_seconds: float
     reduce_seconds: float
+    sync: bool = True  # False: its gradient stays local
+    keep: bool | None = None  # set by hand, for the time from forward to backward
+    most_in_flight: int = 0  # of reductions, when its own starts; 0 for no limit
+    staged: int = 0  # memory beside `whole` until its gather is awaited
+    ranks: int = 2
+    replicas: int = 1
+
+    @property
+    def copies_sent(self) -> int:
+        return (self.ranks - 1) * self.replicas
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Site:
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     is_loss: bool = False
+    prefetches: tuple[int, ...] = ()  # set by hand: buckets whose next gather starts here
 
 
 class Join(NamedTuple):
@@ -50,6 +61,8 @@ class Gather(NamedTuple):
     first: int  # the sites that it serves
     last: int
     slot: int  # where it starts
+    earliest: int = 1  # and where it may
+    latest: int = 1
 
 
 class Reduce(NamedTuple):
@@ -57,17 +70,16 @@ class Reduce(NamedTuple):
     first: int  # the sites whose gradients it sends
     last: int
     wait: int  # the gap where it is awaited
+    latest: int = 0  # and where it must be
 
 
 @dataclass
 class Problem:
     buckets: list[Bucket]
     microbatch: list[Site]
-    ranks: int = 2
     count: int = 1  # microbatches
     resident: int = 0
     floor: int = 0  # the optimizer step's peak
-    sync: bool = True
     holding: bool = False
     copies: int = 1  # 3 when peeled: first, body and last
     sites: list[Site] = field(init=False)
@@ -106,39 +118,70 @@ class Problem:
                     result.setdefault((kind, bucket), []).append(index)
         return result
 
+    def fixed(self, kind: str, bucket: int, earlier: int, later: int) -> bool | None:
+        """Whether two uses in a row are joined, where that is not the planner's choice."""
+        settings = self.buckets[bucket]
+        if later == earlier + 1 or (kind == WRITE and not settings.sync):
+            return True
+        same_microbatch = earlier // self.period == later // self.period
+        return settings.keep if kind == READ and same_microbatch else None
+
     @cached_property
     def joins(self) -> list[Join]:
-        """Those that are a choice. Neighbouring sites always share, and no_sync always holds."""
         pairs: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
         for (kind, bucket), sites in self.uses.items():
             for earlier, later in zip(sites, sites[1:], strict=False):
-                if later > earlier + 1 and (self.sync or kind == READ):
+                if self.fixed(kind, bucket, earlier, later) is None:
                     pairs.setdefault((kind, bucket, later % self.period), []).append(
                         (earlier, later)
                     )
         return [Join(kind, bucket, tuple(each)) for (kind, bucket, _), each in pairs.items()]
 
+    @cached_property
+    def prefetchers(self) -> dict[int, list[int]]:
+        result: dict[int, list[int]] = {}
+        for index, site in enumerate(self.sites):
+            for bucket in site.prefetches:
+                result.setdefault(bucket, []).append(index)
+        return result
+
     def blocking(self, joins: Collection[Join]) -> Schedule:
-        """The leanest schedule with these joins: nothing overlaps."""
+        """The leanest schedule with these joins: nothing overlaps, unless the script said so."""
         joined = {(join.kind, join.bucket, later) for join in joins for _, later in join.pairs}
         gathers, reduces = [], []
         for (kind, bucket), sites in self.uses.items():
-            first = sites[0]
+            first, previous = sites[0], -1
             for site, following in zip(sites, [*sites[1:], None], strict=True):
                 if following is not None and (
-                    following == site + 1
-                    or (kind, bucket, following) in joined
-                    or (kind == WRITE and not self.sync)
+                    (kind, bucket, following) in joined or self.fixed(kind, bucket, site, following)
                 ):
                     continue
                 if kind == READ:
-                    gathers.append(Gather(bucket, first, site, 2 * first + 1))
+                    gathers.append(self._gather(bucket, first, site, previous))
                 else:
-                    reduces.append(Reduce(bucket, first, site, site + 1))
-                first = following or 0
+                    # No reduction flies past a loss, where a program may be dropped.
+                    latest = min(self.losses_after[site], (site // self.period + 2) * self.period)
+                    reduces.append(Reduce(bucket, first, site, site + 1, latest))
+                first, previous = following or 0, site
         gathers.sort(key=lambda each: (each.first, self.sites[each.first].reads.index(each.bucket)))
         reduces.sort(key=lambda each: (each.last, self.sites[each.last].writes.index(each.bucket)))
+        for index, reduce in enumerate(reduces):
+            if 0 < (most := self.buckets[reduce.bucket].most_in_flight) <= index:
+                # The limit counts those that fly on once this one has started.
+                earlier = reduces[index - most]
+                reduces[index - most] = earlier._replace(latest=min(earlier.latest, reduce.wait))
         return Schedule(self, frozenset(joins), gathers, reduces)
+
+    def _gather(self, bucket: int, first: int, last: int, previous: int) -> Gather:
+        """It starts after the bucket's previous reshard, and at most one microbatch early."""
+        start = first // self.period * self.period
+        asked = [
+            i for i in self.prefetchers.get(bucket, ()) if max(previous + 1, start) <= i < first
+        ]
+        if asked:
+            return Gather(bucket, first, last, *[2 * asked[0] + 1] * 3)
+        earliest = max(2 * max(start - self.period, 0) + 1, 2 * previous + 2)
+        return Gather(bucket, first, last, 2 * first + 1, earliest, 2 * first + 1)
 
 
 @dataclass
@@ -159,7 +202,7 @@ class Schedule:
             seen.add(reduce.bucket)
             once = reduce.first == reduce.last and not (problem.holding and first)
             held = bucket.gradient if once else bucket.accumulated
-            flying = held + bucket.accumulated // problem.ranks
+            flying = held + bucket.accumulated // bucket.ranks
             result.append((held, flying, bucket.shard_gradient if first else 0))
         return result
 
@@ -171,6 +214,10 @@ class Schedule:
             flying if looped else max(flying - kept, 0) for _, flying, kept in self.gradient_costs
         ]
 
+    @cached_property
+    def sent(self) -> list[Reduce]:
+        return [each for each in self.reduces if self.problem.buckets[each.bucket].sync]
+
     def changes(self) -> dict[str, list[int]]:
         """How each kind of memory changes from the slot before."""
         problem = self.problem
@@ -178,14 +225,16 @@ class Schedule:
         weights, held, shards = ([0] * (end + 1) for _ in range(3))
         for gather in self.gathers:
             size = problem.buckets[gather.bucket].whole
-            weights[gather.slot] += size
+            staged = problem.buckets[gather.bucket].staged
+            weights[gather.slot] += size + staged
+            weights[2 * gather.first + 2] -= staged
             weights[2 * gather.last + 2] -= size
         seen = set()
         for reduce, (size, flying, kept) in zip(self.reduces, self.gradient_costs, strict=True):
             inherited = problem.holding and reduce.bucket not in seen
             seen.add(reduce.bucket)
             held[0 if inherited else 2 * reduce.first + 2] += size
-            if problem.sync:
+            if problem.buckets[reduce.bucket].sync:
                 held[2 * reduce.last + 2] += flying - size
                 held[2 * reduce.wait + 1] -= flying
                 # The body's second trip has from its start whatever the first trip delivered.
@@ -215,7 +264,7 @@ class Schedule:
             issued[gather.slot].append(index)
             needed[gather.first].append(index)
         sent: list[list[Reduce]] = [[] for _ in range(gaps)]
-        for reduce in self.reduces if problem.sync else ():
+        for reduce in self.sent:
             sent[reduce.last + 1].append(reduce)
         gathered, reduced = [0.0] * len(self.gathers), [0.0] * gaps
         now = link = 0.0
@@ -238,14 +287,13 @@ class Schedule:
                 now += problem.sites[gap].seconds
         return starts
 
-    def _totals(self, gather_cost: str, reduce_cost: str) -> tuple[float, float]:
+    def _totals(
+        self, gather_cost: Callable[[Bucket], float], reduce_cost: Callable[[Bucket], float]
+    ) -> tuple[float, float]:
         """A cost of the collectives: summed over all copies, and over the body alone."""
         problem = self.problem
-        costs = [(g.first, getattr(problem.buckets[g.bucket], gather_cost)) for g in self.gathers]
-        if problem.sync:
-            costs += [
-                (r.last, getattr(problem.buckets[r.bucket], reduce_cost)) for r in self.reduces
-            ]
+        costs = [(each.first, gather_cost(problem.buckets[each.bucket])) for each in self.gathers]
+        costs += [(each.last, reduce_cost(problem.buckets[each.bucket])) for each in self.sent]
         body = problem.copies // 2
         in_body = sum(cost for site, cost in costs if site // problem.period == body)
         return sum(cost for _, cost in costs), in_body
@@ -262,14 +310,18 @@ class Schedule:
         body = starts[2 * problem.period] - starts[problem.period]
         # Three copies may not be enough for the queue to fill.
         return self._line(
-            starts[-1], max(body, self._totals("gather_seconds", "reduce_seconds")[1])
+            starts[-1],
+            max(body, self._totals(lambda b: b.gather_seconds, lambda b: b.reduce_seconds)[1]),
         )
 
     @cached_property
     def wire_line(self) -> tuple[float, float]:
         """Likewise the bytes that all ranks together send."""
-        total, body = self._totals("whole", "accumulated")
-        return self._line(total * (self.problem.ranks - 1), body * (self.problem.ranks - 1))
+        return self._line(
+            *self._totals(
+                lambda b: b.whole * b.copies_sent, lambda b: b.accumulated * b.copies_sent
+            )
+        )
 
     @cached_property
     def seconds(self) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from fsdpc.passes.planner.place import earliest_slot, latest_wait, loosen, overlapped, place
+from fsdpc.passes.planner.place import loosen, overlapped, place
 from fsdpc.passes.planner.problem import READ, Join, Problem, Schedule
 
 TIE = 1.01  # times this close count as equal
@@ -131,15 +131,15 @@ def _polished(schedule: Schedule, budget: int) -> Schedule:
 
 
 def _moves(schedule: Schedule) -> Iterator[Schedule]:
-    problem, gathers, reduces = schedule.problem, schedule.gathers, schedule.reduces
+    gathers, reduces = schedule.gathers, schedule.reduces
     for index, gather in enumerate(gathers):
-        low = max(earliest_slot(problem, gather), gather.slot - 4)
-        for slot in range(low, min(2 * gather.first + 1, gather.slot + 4) + 1):
+        low = max(gather.earliest, gather.slot - 4)
+        for slot in range(low, min(gather.latest, gather.slot + 4) + 1):
             if slot != gather.slot:
                 moved = [*gathers[:index], gather._replace(slot=slot), *gathers[index + 1 :]]
                 yield replace(schedule, gathers=moved)
     for index, reduce in enumerate(reduces):
-        for wait in range(reduce.last + 1, latest_wait(problem, reduce) + 1):
+        for wait in range(reduce.last + 1, reduce.latest + 1):
             if wait != reduce.wait:
                 delayed = [*reduces[:index], reduce._replace(wait=wait), *reduces[index + 1 :]]
                 yield replace(schedule, reduces=delayed)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from fsdpc.passes.planner.place import latest_wait
 from fsdpc.passes.planner.problem import Bucket, Problem, Site
 from fsdpc.passes.planner.search import search
 
@@ -45,7 +44,7 @@ def best_seconds(problem, budget):
             field, at, choices = "gathers", index, [gathers[index]._replace(slot=s) for s in slots]
         else:
             reduce = reduces[at := index - len(gathers)]
-            waits = range(reduce.wait, latest_wait(problem, reduce) + 1)
+            waits = range(reduce.wait, reduce.latest + 1)
             field, choices = "reduces", [reduce._replace(wait=wait) for wait in waits]
         for choice in choices:
             items = list(getattr(schedule, field))

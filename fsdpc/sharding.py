@@ -1,0 +1,155 @@
+"""FSDP2's `fully_shard`, on fsdpc's passes and runtime."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+
+from fsdpc.compiler.capture import Capture
+from fsdpc.compiler.options import Options, check_mesh, check_offload, check_policy
+from fsdpc.compiler.planning import StepCompiler
+from fsdpc.module import FSDPModule, sharded_class
+from fsdpc.runtime import assembly, world
+from fsdpc.runtime.group import Group
+from fsdpc.runtime.interceptor import boundary_of
+from fsdpc.runtime.layers import NEVER_CALLED, Cut
+
+_NO_CASTS, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
+
+
+def fully_shard(
+    module: Any,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
+    mp_policy: MixedPrecisionPolicy = _NO_CASTS,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+    dp_mesh_dims: Any = None,
+) -> Any:
+    """Shards, in place and as one group, the parameters of `module` that no earlier call took.
+
+    `module` may be a list of modules. Call it bottom-up, and last on the root. What is set here is
+    a constraint on the planner, and `reshard_after_forward=None` leaves that choice to it.
+    """
+    modules = _checked_modules(module)
+    if dp_mesh_dims is not None:
+        raise NotImplementedError(
+            f"dp_mesh_dims={dp_mesh_dims!r} is for parameters that are DTensors already, which "
+            "fsdpc does not shard further. Give the data-parallel slice of the mesh as `mesh`."
+        )
+    check_policy(mp_policy, "mp_policy")
+    check_offload(offload_policy, "offload_policy")
+    ignored = [] if ignored_params is None else list(ignored_params)
+    if isinstance(ignored_params, torch.Tensor) or not all(
+        isinstance(p, nn.Parameter) for p in ignored
+    ):
+        raise TypeError(
+            f"ignored_params is a {type(ignored_params).__name__} that holds something other than "
+            "parameters. Give a set of them, such as set(model.head.parameters())."
+        )
+    root = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+    dims = assembly.shard_dims(assembly.untaken(root, ignored), shard_placement_fn)
+    mesh = world.default_mesh(root) if mesh is None else check_mesh(mesh, "mesh")
+    reshard = _checked_reshard(reshard_after_forward, mesh.size(-1))
+    group = Group(mesh, mp_policy, offload_policy, True, reshard)
+    cuts = [_cut(each) for each in modules]
+    engine = assembly.shard(root, cuts, group, {"reshard_after_forward": reshard}, dims)
+    engine.compiler = StepCompiler(engine, Options.parse({}), Capture(None, False, None), False)
+    for each in modules:
+        each.__class__ = sharded_class(cast(Any, type(each)))
+        each.register_state_dict_pre_hook(_reshard)
+        each.register_load_state_dict_pre_hook(_reshard)
+    return module
+
+
+def _state(module: nn.Module) -> Any:
+    """The group that `fully_shard` made for `module`, or None. Its fields are not promised."""
+    boundary = boundary_of(module)
+    return boundary.group if boundary and boundary.group.by_hand else None
+
+
+fully_shard.state = _state  # type: ignore[attr-defined]
+
+
+def _reshard(module: nn.Module, *_: Any) -> None:
+    if (group := _state(module)) is not None:
+        group.reshard()
+
+
+def _checked_modules(given: Any) -> list[nn.Module]:
+    modules = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not modules or not all(isinstance(each, nn.Module) for each in modules):
+        raise TypeError(f"fully_shard got {given!r}. Give an nn.Module, or a list of them.")
+    for each in modules:
+        name = type(each).__name__
+        if isinstance(each, NEVER_CALLED) and type(each).forward is nn.Module.forward:
+            raise ValueError(
+                f"fully_shard got a {name}, a container with no forward to gather its weights for. "
+                "Shard each module in it, or pass list(container) to make one group of them."
+            )
+        if boundary_of(each) is not None or isinstance(each, FSDPModule):
+            raise ValueError(
+                f"This {name} is already sharded. Call fully_shard once on each module."
+            )
+        if any(engine.is_compiled for engine in assembly.inner_engines(each)):
+            raise ValueError(
+                f"A part of this {name} is compiled by fsdpc. Shard first, then compile."
+            )
+        if assembly.lies_inside_a_group(each):
+            raise ValueError(
+                f"This {name} is inside a module that is already sharded. Call fully_shard "
+                "bottom-up: on the layers first, and on the root last."
+            )
+    # A module inside another of the list is a part of that one.
+    inside = {inner for each in modules for inner in each.modules() if inner is not each}
+    return [each for each in dict.fromkeys(modules) if each not in inside]
+
+
+def _checked_reshard(value: Any, ranks: int) -> bool | int | None:
+    if value is None or isinstance(value, bool):
+        return value
+    if not isinstance(value, int) or value < 1 or ranks % value:
+        divisors = ", ".join(str(each) for each in range(1, ranks + 1) if ranks % each == 0)
+        raise ValueError(
+            f"reshard_after_forward is {value!r}. Give True, False, None, or a number of ranks "
+            f"that divides the shard size {ranks}: {divisors}."
+        )
+    return True if value == ranks else False if value == 1 else value
+
+
+def _cut(module: nn.Module) -> Cut:
+    inner = [each for each in module.modules() if boundary_of(each)]
+    taken = {owner for each in inner for owner in each.modules()}
+    owners = [each for each in module.modules() if each not in taken]
+    return Cut("", module, "shell" if inner else "layer", owners)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Has `module.<method_name>` gather the module's weights as its forward does.
+
+    As in FSDP2 it does nothing to a module that is not sharded.
+    """
+    if (boundary := boundary_of(module)) is None:
+        return
+    if not callable(method := getattr(module, method_name, None)):
+        raise ValueError(f"{type(module).__name__} has no method {method_name!r} to register.")
+    if method_name in ("forward", *assembly.LOOPING_METHODS) and boundary.cut.role != "layer":
+        return  # each forward inside it gathers by itself, and ranks may loop unequally
+    call = functools.partial(_call_as_forward, module, method)
+    vars(module)[method_name] = functools.update_wrapper(call, method)
+
+
+@torch.compiler.disable
+def _call_as_forward(
+    module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    boundary = boundary_of(module)
+    return method(*args, **kwargs) if boundary is None else boundary.call(args, kwargs, method)
