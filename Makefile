@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench zoo
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+zoo: $(VENV)/ready
+	$(BIN)/torchrun --nproc-per-node 2 -m benchmarks.zoo $(ARGS)
 
 $(VENV)/ready: pyproject.toml scripts/install-torch
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -56,6 +56,8 @@ class Fsdpc(Trainer):
     def __init__(self, name: str, model: nn.Module, job: Job, microbatches: int) -> None:
         import fsdpc  # here, so that the peers can race without it
 
+        # Contenders share a process only to take turns. Each would count the others' memory.
+        fsdpc.runtime.coordinator.COORDINATORS.clear()
         options = fsdpc_options(name) | ({"mp_policy": BF16} if job.workload.bf16 else {})
         super().__init__(torch.compile(model, backend="fsdpc", options=options), job)
         self._accumulate = None

@@ -6,6 +6,7 @@ its weights are run-time inputs, so Dynamo traces one layer and its guards accep
 
 from __future__ import annotations
 
+import logging
 import types
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +14,15 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.fx import GraphModule
 
 from fsdpc.compiler.regions import Regions
 from fsdpc.runtime import private
 from fsdpc.runtime.boundary import Body, Boundary
+
+logger = logging.getLogger(__name__)
 
 # A lone module with less than this share of the weights, such as a final norm, runs eagerly.
 _NEGLIGIBLE = 0.01
@@ -37,6 +42,7 @@ class Capture:
         self.regions = Regions(inductor)
         self.fullgraph, self.dynamic = fullgraph, dynamic
         self.most_alike = 1
+        self.told_of_break = False
 
     def install(self, boundaries: Sequence[Boundary]) -> None:
         total = sum(w.whole_bytes for w in {w for each in boundaries for w in each.weights})
@@ -60,8 +66,24 @@ class Capture:
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
         function = types.FunctionType(code, globals(), name)
         return torch.compile(
-            function, backend=self.regions, fullgraph=self.fullgraph and whole, dynamic=self.dynamic
+            function,
+            backend=self._layer_backend if whole else self.regions,
+            fullgraph=self.fullgraph and whole,
+            dynamic=self.dynamic,
         )
+
+    def _layer_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        """Shells break at every boundary by design. A break inside a layer is the model's own."""
+        reason = getattr(graph, "compile_subgraph_reason", None)
+        if reason and reason.graph_break and reason.user_stack and not self.told_of_break:
+            self.told_of_break, frame = True, reason.user_stack[-1]
+            if dist.get_rank() == 0:
+                logger.warning(
+                    f"fsdpc: a layer's graph breaks at {frame.filename}:{frame.lineno} "
+                    f"({reason.reason.strip().splitlines()[0]}). Gathers are still prefetched, but "
+                    "kernels do not fuse across the break. TORCH_LOGS=graph_breaks lists them all."
+                )
+        return self.regions(graph, inputs)
 
     def capturing(self) -> AbstractContextManager[None]:
         # A layer that reads its own index, as one with a KV cache does, is traced once per layer.

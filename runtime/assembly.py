@@ -18,6 +18,7 @@ from fsdpc.runtime.engine import Engine
 from fsdpc.runtime.group import Group
 from fsdpc.runtime.interceptor import boundary_of, engine_for
 from fsdpc.runtime.layers import Cut
+from fsdpc.runtime.support import check_torch
 from fsdpc.runtime.weight import Weight
 
 # Methods that call the model a number of times that may differ between ranks.
@@ -40,6 +41,7 @@ def shard(
 
     The ranks first check that they agree on the model and on `settings`.
     """
+    check_torch()
     mesh, inner = group.mesh, inner_engines(model)
     ranks = sorted(mesh.mesh.flatten().tolist())
     coordinator = coordinator_for(ranks, world.device_for(mesh.device_type))

@@ -50,6 +50,7 @@ class Coordinator:
         self.engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
         self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
         self.engines_made = self.weights_made = 0
+        self.unplanned_bytes = 0  # of all collectives that this rank had to announce
         self.gradients = Gradients()
         self.scopes: list[Scope] = []
         self.run: Run | None = None
@@ -114,6 +115,7 @@ class Coordinator:
 
     def _request(self, op: str, weights: Sequence[Weight]) -> Any:
         ids = sorted(weight.id for weight in weights)
+        self.unplanned_bytes += sum(weight.whole_bytes for weight in weights)
         subject = {"what": f"the {op} of {weights[0].layer!r}", "op": op, "weights": ids}
         return self.meet(REQUEST, subject)
 
@@ -230,11 +232,11 @@ def _raise_for_peers(scope: Scope, details: Sequence[dict[str, Any]]) -> None:
         )
 
 
-_coordinators: dict[tuple[tuple[int, ...], torch.device], tuple[Any, Coordinator]] = {}
+COORDINATORS: dict[tuple[tuple[int, ...], torch.device], tuple[Any, Coordinator]] = {}
 
 
 def coordinator_for(ranks: Sequence[int], device: torch.device) -> Coordinator:
     key = (tuple(ranks), device)
-    if key not in _coordinators or _coordinators[key][0] is not dist.group.WORLD:
-        _coordinators[key] = (dist.group.WORLD, Coordinator(ranks, device))
-    return _coordinators[key][1]
+    if key not in COORDINATORS or COORDINATORS[key][0] is not dist.group.WORLD:
+        COORDINATORS[key] = (dist.group.WORLD, Coordinator(ranks, device))
+    return COORDINATORS[key][1]

@@ -80,7 +80,7 @@ def hugging_face_checkpointing():
             pair.model.gradient_checkpointing_enable()
         pair.train()
         book = pair.engine.latest
-        activations.append(book.plan(book.situation).select(1).forecast.activations)
+        activations.append(next(site.live for site in book.trace.sites if site.kind == "loss"))
         assert all(
             site.regions
             for site in book.trace.sites

@@ -1,6 +1,7 @@
 """Every way of asking for the backend either shards or says what to write."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -158,3 +159,39 @@ def test_torchrun_shards_even_with_dynamo_disabled(tmp_path):
         tmp_path, *launcher, "--rdzv-endpoint=localhost:0", TORCHDYNAMO_DISABLE="1"
     )
     assert first == second and first[0] == "3"
+
+
+def lack_an_api():
+    model = models.Net()
+    kept = torch._chunk_cat
+    del torch._chunk_cat
+    try:
+        with pytest.raises(RuntimeError, match="needs torch._chunk_cat.*supports torch 2.11 to"):
+            shard(model)
+    finally:
+        torch._chunk_cat = kept
+    assert type(model.head.weight) is nn.Parameter
+
+
+def test_a_torch_without_a_private_api_is_refused(ranks):
+    ranks(2).run(lack_an_api)
+
+
+@pytest.mark.installed
+def test_ctrl_c_leaves_nothing_behind(tmp_path):
+    forever = SCRIPT + "sys.stdout.flush()\nwhile True: model(torch.randn(3, 4)).sum().backward()"
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    env = os.environ | {"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    (script := tmp_path / "train.py").write_text(forever)
+    with subprocess.Popen(
+        [sys.executable, script],
+        env=env,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes,
+    ) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in job.communicate(timeout=60)[1]
+    with pytest.raises(ProcessLookupError):
+        os.killpg(job.pid, 0)

@@ -1,6 +1,7 @@
 """Each distinct layer compiles once."""
 
 import functools
+import logging
 
 import pytest
 import torch
@@ -103,3 +104,18 @@ def whole_graphs():
 
 def test_fullgraph_applies_to_each_layer(ranks):
     ranks(2).run(whole_graphs)
+
+
+def log_breaks(build):
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("fsdpc").addHandler(handler)
+    Pair(build).train(steps=2)
+    logging.getLogger("fsdpc").removeHandler(handler)
+    return messages
+
+
+def test_a_break_is_reported_once(ranks):
+    (message,), others = ranks(2).run(log_breaks, models.broken)
+    assert "graph breaks at" in message and "tests/models.py:" in message and not others
+    assert ranks(2).run(log_breaks, models.llama) == [[], []]

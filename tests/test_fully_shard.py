@@ -344,11 +344,7 @@ def test_ignored_params_are_neither_sharded_nor_reduced(ranks):
 
 def precision(param_dtype, reduce_dtype):
     """Returns the bytes that one step hands to the transport."""
-    pair = pair_of(
-        mp_policy=MixedPrecisionPolicy(
-            param_dtype, reduce_dtype, torch.float32 if param_dtype else None
-        )
-    )
+    pair = pair_of(mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype))
     pair.train(atol=3e-2)
     way, sent = type(pair.engine.groups[0].link.transport), []
     gather, reduce = way.gather, way.reduce
@@ -368,7 +364,7 @@ def precision(param_dtype, reduce_dtype):
         ),
     ):
         pair.backward()
-    assert pair.model.head.weight.grad.dtype == pair.model(models.rows(0)).dtype == torch.float32
+    assert pair.model.head.weight.grad.dtype == torch.float32
     assert fsdpc.explain(pair.model).wire_bytes == sum(sent)
     return sum(sent)
 

@@ -1,0 +1,109 @@
+"""Trains many architectures beside one process: torchrun --nproc-per-node 2 -m benchmarks.zoo"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import sys
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+import fsdpc  # noqa: F401  (registers the backend where it is not installed)
+from benchmarks.architectures import ARCHITECTURES
+from fsdpc.runtime.engine import sharded_engine
+
+_STEPS = 3
+
+
+@dataclass
+class Row:
+    error: float  # the largest difference from one process, over the largest change of a weight
+    graphs: int
+    regions: int
+    distinct_layers: int
+    planned: float  # the share of the bytes in use that the program gathered
+    compiled: float  # and that compiled regions read
+
+    @property
+    def matches(self) -> bool:
+        return self.error < 1e-3
+
+
+def train(name: str, kernels: str = "inductor") -> Row:
+    torch.manual_seed(0)
+    model, loss = ARCHITECTURES[name]()
+    oracle = copy.deepcopy(model.train())
+    start = [param.detach().clone() for param in model.parameters()]
+    model = torch.compile(model, backend="fsdpc", options={"kernels": kernels})
+    engine, rank, ranks = sharded_engine(model, "zoo"), dist.get_rank(), dist.get_world_size()
+    oracle.to(engine.coordinator.device)
+    optimizers = [
+        torch.optim.SGD(m.parameters(), 0.02, 0.9, weight_decay=0.01) for m in (model, oracle)
+    ]
+    for step in range(_STEPS):
+        unplanned = engine.coordinator.unplanned_bytes
+        loss(model, step * ranks + rank).backward()
+        for each in range(ranks):
+            (loss(oracle, step * ranks + each) / ranks).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    error = change = 0.0
+    for found, expected, first in zip(model.parameters(), oracle.parameters(), start, strict=True):
+        weight = next(each for each in engine.weights if each.param is found)
+        difference = found.to_local() - weight.own_part(expected)
+        error = max(
+            [error, *difference.abs().flatten().topk(min(difference.numel(), 1))[0].tolist()]
+        )
+        change = max(change, (expected.cpu() - first).abs().max().item())
+    assert engine.latest is not None and engine.latest.trace is not None
+    sites = [site for site in engine.latest.trace.sites if site.kind == "forward"]
+    sizes = {weight.id: weight.whole_bytes for weight in engine.weights}
+    used = sum(sizes[each] for each in set().union(*(site.reads for site in sites)))
+    compiled = set().union(*(site.reads for site in sites if site.regions))
+    regions = engine.compiler.capture.regions
+    layers = [each for each in engine.boundaries if each.cut.role == "layer"]
+    return Row(
+        max(engine.coordinator.share("the zoo's errors", error / change)),
+        regions.graphs,
+        regions.compiled,
+        len({(type(b.cut.module), *(w.shape for w in b.weights)) for b in layers}),
+        1 - min((engine.coordinator.unplanned_bytes - unplanned) / used, 1),
+        sum(sizes[each] for each in compiled) / used,
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ARCHITECTURES)}")
+    parser.add_argument("--kernels", choices=["inductor", "eager"], default="inductor")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(ARCHITECTURES):
+        parser.error(f"there is no {unknown.pop()!r}; choose from {', '.join(ARCHITECTURES)}")
+    failed = False
+    for index, name in enumerate(args.names or ARCHITECTURES):
+        began = time.perf_counter()
+        try:
+            row = train(name, args.kernels)
+            failed |= not row.matches
+            cells = (
+                f"{'yes' if row.matches else 'NO':>7} {row.error:7.0e} {row.graphs:6} {row.regions:7} "
+                f"{row.distinct_layers:6} {row.planned:7.0%} {row.compiled:8.0%}"
+            )
+        except Exception as error:
+            failed, cells = True, f"{type(error).__name__}: {error}"
+        torch.compiler.reset()
+        if dist.get_rank() == 0:
+            if index == 0:
+                print(
+                    "model          matches   error graphs regions layers planned compiled seconds"
+                )
+            print(f"{name:14} {cells} {time.perf_counter() - began:7.0f}", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,40 @@
+"""Checks that this torch has the private APIs that `private` uses, before anything is sharded."""
+
+from __future__ import annotations
+
+import pkgutil
+
+import torch
+
+SUPPORTED = "2.11 to 2.14"
+
+_NEEDED = """
+    torch._C:DisableTorchFunctionSubclass torch._C:_DisableTorchDispatch torch._C:_has_storage
+    torch._C:_storage_id torch._C:_current_graph_task_id torch:_chunk_cat torch:_foreach_copy_
+    torch._C:_autograd._top_saved_tensors_default_hooks
+    torch._C:_autograd._push_saved_tensors_default_hooks
+    torch._C:_dynamo.guards.GlobalStateGuard
+    torch.autograd:_is_checkpoint_valid torch.autograd:Variable._execution_engine.queue_callback
+    torch.nn:Module._call_impl torch.nn:Module._apply torch.utils._pytree:tree_map_only
+    torch.distributed.tensor:DTensor._local_tensor torch.distributed.tensor._dtensor_spec:TensorMeta
+    torch._dynamo:optimize torch._dynamo.types:FrameExecStrategy
+    torch._dynamo.eval_frame:set_code_exec_strategy
+    torch._dynamo.eval_frame:OptimizedModule._initialize
+    torch._dynamo.backends.registry:_BACKENDS torch._dynamo.backends.common:aot_autograd
+    torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER
+    torch._dynamo:config.skip_nnmodule_hook_guards torch._dynamo:config.recompile_limit
+    torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    torch._functorch.partitioners:min_cut_rematerialization_partition
+    torch._functorch._aot_autograd.descriptors:PlainAOTInput
+""".split()  # noqa: SIM905
+
+
+def check_torch() -> None:
+    for path in _NEEDED:
+        try:
+            pkgutil.resolve_name(path)
+        except (AttributeError, ImportError):
+            raise RuntimeError(
+                f"fsdpc needs {path.replace(':', '.')}, which torch {torch.__version__} lacks. "
+                f"It supports torch {SUPPORTED}: install one of those. Nothing was sharded."
+            ) from None
