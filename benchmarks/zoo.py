@@ -90,8 +90,8 @@ def main() -> int:
             row = train(name, args.kernels)
             failed |= not row.matches
             cells = (
-                f"{'yes' if row.matches else 'NO':>7} {row.error:7.0e} {row.graphs:6} {row.regions:7} "
-                f"{row.distinct_layers:6} {row.planned:7.0%} {row.compiled:8.0%}"
+                f"{'yes' if row.matches else 'NO':>7} {row.error:7.0e} {row.graphs:6} "
+                f"{row.regions:7} {row.distinct_layers:6} {row.planned:7.0%} {row.compiled:8.0%}"
             )
         except Exception as error:
             failed, cells = True, f"{type(error).__name__}: {error}"

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # A lone module with less than this share of the weights, such as a final norm, runs eagerly.
 _NEGLIGIBLE = 0.01
+_FEWEST_CALLS = 3
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,10 +68,15 @@ class Capture:
         function = types.FunctionType(code, globals(), name)
         return torch.compile(
             function,
-            backend=self._layer_backend if whole else self.regions,
+            backend=self._layer_backend if whole else self._shell_backend,
             fullgraph=self.fullgraph and whole,
             dynamic=self.dynamic,
         )
+
+    def _shell_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        """Between two boundaries there is often just a slice or a sum, and nothing to fuse."""
+        calls = sum(node.op.startswith("call") for node in graph.graph.nodes)
+        return graph.forward if calls < _FEWEST_CALLS else self.regions(graph, inputs)
 
     def _layer_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
         """Shells break at every boundary by design. A break inside a layer is the model's own."""

@@ -16,17 +16,23 @@ from fsdpc.runtime.group import Group
 from fsdpc.runtime.interceptor import boundary_of
 from fsdpc.runtime.link import Link, retained_whole
 from fsdpc.runtime.transport import CustomTransport
+from fsdpc.runtime.visit import deposit_stray
+from fsdpc.runtime.weight import Weight
 
 
 class UnshardHandle(fsdp.UnshardHandle):
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, boundary: Boundary) -> None:
+        self._group, self._engine = boundary.group, boundary.engine
 
     def wait(self) -> None:
         """Registers the whole weights on the module, unless it has been resharded since."""
         weights = [weight for weight in self._group.weights if weight.retained is not None]
-        if not self._group.exposed:
-            self._group.expose({weight: retained_whole(weight) for weight in weights})
+        if not self._group.exposed and not self._engine.computing():
+            self._group.expose({w: retained_whole(w) for w in weights}, self._deposit)
+
+    def _deposit(self, weight: Weight, whole: Tensor) -> None:
+        gradient, whole.grad = whole.grad, None
+        deposit_stray(self._engine, weight, gradient)
 
 
 class FSDPModule(fsdp.FSDPModule):
@@ -49,11 +55,13 @@ class FSDPModule(fsdp.FSDPModule):
         """Gathers this module's group. The next forward uses it, and gathers nothing again."""
         boundary = _boundary(self)
         group, engine = boundary.group, boundary.engine
-        if any(weight.retained is None for weight in group.weights):
+        # Inside a forward the plan does the gathering, and any weight that is read is whole.
+        if not engine.computing():
             engine.adopt_changes([group])
-            for gather in engine.coordinator.gather(group.weights):
-                gather.retain()
-        handle = UnshardHandle(group)
+            if not all(weight.retained for weight in group.weights):
+                for gather in engine.coordinator.gather(group.weights):
+                    gather.retain()
+        handle = UnshardHandle(boundary)
         if async_op:
             return handle
         handle.wait()

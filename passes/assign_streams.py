@@ -28,4 +28,4 @@ class AssignStreams:
             if op.name in STREAMS and "stream" not in op.attrs:
                 op.set(stream=STREAMS[op.name])
                 if setting(op.operands[0], "offloaded_bytes") is not None:
-                    op.set(copy_stream="copy")
+                    op.set(copy_stream="copy-in" if op.name == "fsdp.all_gather" else "copy-out")

@@ -51,6 +51,7 @@ def shard(
                 f"The mesh has the {mesh.device_type} ranks {ranks}, but a module inside is "
                 f"sharded over {other.coordinator.ranks}. Give meshes of the same ranks."
             )
+    _check_ties(cuts, group)
     settings = settings | {
         "mesh": mesh.mesh.tolist(),
         "mp_policy": repr(group.policy),
@@ -69,6 +70,20 @@ def shard(
             optimizers.rebind(optimizer)
     optimizers.watch_steps()
     return engine
+
+
+def _check_ties(cuts: Sequence[Cut], group: Group) -> None:
+    """A weight that an earlier group took keeps that group's settings."""
+    for table, name in sharding.slots_of([owner for cut in cuts for owner in cut.owners]):
+        weight = parameter.weight_of(parameter.successor(table[name]))
+        if weight is None or not group.by_hand:
+            continue
+        for setting in ("policy", "offload_policy"):
+            if (theirs := getattr(weight.group, setting)) != getattr(group, setting):
+                raise ValueError(
+                    f"The parameter {name} is tied to {weight.name}, which is sharded with "
+                    f"{theirs}. Give both the same, or shard them together: fully_shard([a, b])."
+                )
 
 
 def connect(group: Group, coordinator: Coordinator) -> None:

@@ -34,6 +34,7 @@ class Boundary:
     ) -> None:
         self.cut, self.group, self.slots = cut, group, slots
         self.weights = list(dict.fromkeys(weight for _, _, weight in slots))
+        self.recurrent = [each for each in cut.owners if isinstance(each, nn.RNNBase)]
         self.compiled: Body | None = None
         policy = group.policy
         self.input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
@@ -44,6 +45,11 @@ class Boundary:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method = None) -> Any:
         """Runs the module, or `method` in place of its forward."""
+        if private.in_function_transform():
+            raise RuntimeError(
+                f"{self.name!r} is sharded, and cannot be called inside a torch.func transform. "
+                "Use torch.autograd.grad, or transform a function inside one layer."
+            )
         engine = self.engine
         run: Run | None
         if private.in_backward():  # a checkpoint recomputes the module
@@ -67,6 +73,8 @@ class Boundary:
         shards = [table[name] for table, name, _ in self.slots]
         for table, name, weight in self.slots:
             table[name] = private.pose_as_parameter(visit.wholes[weight])
+        for rnn in self.recurrent:
+            private.relist_weights(rnn)
         run.visits.append(visit)
         pushed = torch.is_grad_enabled() and SavedTensors.push(run, visit)
         try:
@@ -84,6 +92,8 @@ class Boundary:
             run.visits.pop()
             for (table, name, _), shard in zip(self.slots, shards, strict=True):
                 table[name] = shard
+            for rnn in self.recurrent:
+                private.relist_weights(rnn)
             visit.close()
         output = _cast(output, self.output_dtype)
         if (profiler := run.profiler) is not None:

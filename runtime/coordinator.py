@@ -122,7 +122,11 @@ class Coordinator:
     def _serve(self, request: dict[str, Any]) -> list[Gather]:
         buckets = into_buckets([self.weights[each] for each in request["weights"]])
         if request["op"] == "all-gather":
-            return [Gather(bucket, "gather").start() for bucket in buckets]
+            gathers = [Gather(bucket, "gather").start() for bucket in buckets]
+            for gather in gathers:
+                if not gather.group.reshard_after_backward:
+                    gather.retain()
+            return gathers
         for bucket in buckets:
             self.gradients.receive(Reduce(bucket, "reduce").start())
         return []
@@ -200,6 +204,9 @@ class Coordinator:
             finally:
                 if outermost:
                     gradients.end_scope()
+                    # Unless a backward follows, the host may write to offloaded shards next.
+                    if not any(run.cursor for run in scope.runs):
+                        self.streams.synchronize("copy-in")
         if succeeded:
             self._learn([report for detail in details for report in detail["reports"]])
 

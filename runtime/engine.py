@@ -245,8 +245,6 @@ class Engine:
             finally:
                 if pushed:
                     private.pop_saved_tensor_hooks()
-                if any(group.offloads for group in self.groups):
-                    coordinator.streams.synchronize("copy")  # the host may write to the shards next
 
     def forward(
         self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method

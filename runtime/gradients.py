@@ -129,7 +129,8 @@ class Gradients:
                 else:
                     private.local(param.grad).add_(private.local(reduced))
             self.forget(weights)
-            for weight in self.pending if self.no_sync else ():
+            flying = self.flying.bucket if self.flying else ()
+            for weight in (*(self.pending if self.no_sync else ()), *flying):
                 self._hold(weight)
         for param, reduced in hooked:
             torch.autograd.backward([param], [reduced])
@@ -157,6 +158,8 @@ class Gradients:
 
     def forget(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
+            if self.flying is not None and weight in self.flying.bucket:
+                self.flying = None
             weight.forget_gradients()
             for table in (self.used, self.due, self.arrived, self.pending):
                 table.pop(weight, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -85,17 +86,21 @@ class Group:
             "sync": self.sync and None,
             "all_reduce": self.all_reduce and None,
             "retain": not self.reshard_after_backward or None,
-            "retained": any(weight.retained is not None for weight in self.weights) or None,
+            "retained": (bool(self.weights) and all(w.retained for w in self.weights)) or None,
             "most_in_flight": self.most_in_flight,
             "forward_prefetch": tuple(group.name for group in self.forward_prefetch) or None,
             "backward_prefetch": tuple(group.name for group in self.backward_prefetch) or None,
         }
         return tuple(sorted(item for item in settings.items() if item[1] is not None))
 
-    def expose(self, wholes: dict[Weight, Tensor]) -> None:
-        """Registers whole weights on the modules, until `hide`."""
+    def expose(
+        self, wholes: dict[Weight, Tensor], deposit: Callable[[Weight, Tensor], None]
+    ) -> None:
+        """Registers whole weights on the modules, until `hide`. `deposit` takes their gradients."""
         for weight, whole in wholes.items():
             param = self.exposed[weight] = nn.Parameter(whole, weight.trainable)
+            if weight.trainable:
+                param.register_post_accumulate_grad_hook(functools.partial(deposit, weight))
             for table, name in weight.slots:
                 table[name] = param
 

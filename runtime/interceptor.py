@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,15 @@ class Interceptor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.boundary.call(args, kwargs)
 
-    def __reduce__(self) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of one layer is a plain module. A copy of the model gets its own boundaries."""
-        return functools.partial, (private.call_module, self.boundary.cut.module)
+        return functools.partial(private.call_module, copy.deepcopy(self.boundary.cut.module, memo))
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            f"{self.boundary.name!r} is sharded, so its pickle would hold one rank's part. Save "
+            "its state_dict with torch.distributed.checkpoint, or use fsdpc.save_pretrained."
+        )
 
 
 def boundary_of(module: Any) -> Boundary | None:

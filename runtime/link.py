@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -30,19 +29,14 @@ class Link:
         self.transport, self.streams, self.device = transport, streams, device
         self.rank, self.size, self.own_queue = transport.rank, transport.size, own_queue
 
-    def turn(self, shared: Turn) -> Turn:
-        if not self.own_queue:
-            return shared
-        with shared:  # it still starts in order, which NCCL needs of two communicators
-            return contextlib.nullcontext()
-
 
 class Collective:
     """`copy_stream` moves offloaded shards between the host and the device."""
 
     kind: str
+    link: Link | None = None
 
-    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy") -> None:
+    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy-out") -> None:
         self.bucket, self.stream, self.copy_stream = bucket, stream, copy_stream
         self.group = bucket[0].group
         self.streams, self.device = self.group.link.streams, self.group.link.device
@@ -52,7 +46,8 @@ class Collective:
         raise NotImplementedError
 
     def submit(self, job: Job) -> None:
-        self.events.append(self.streams.submit(self.stream, job, self.events[-1:]))
+        shared = self.link is None or not self.link.own_queue
+        self.events.append(self.streams.submit(self.stream, job, self.events[-1:], shared))
 
     def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         def job(_: Turn) -> None:
@@ -78,7 +73,7 @@ class Gather(Collective):
 
     kind = "all-gather"
 
-    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy") -> None:
+    def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy-in") -> None:
         super().__init__(bucket, stream, copy_stream)
         self.tensors: dict[Weight, Tensor] = {}
 
@@ -188,7 +183,8 @@ class Reduce(Reduction):
     kind = "reduce-scatter"
 
     def start(self) -> Self:
-        group, link = self.group, self.group.reduce_link
+        group = self.group
+        link = self.link = group.reduce_link
         size = sum(weight.width for weight in self.bucket)
         out = self.out = torch.empty(size, dtype=self.bucket[0].reduce_dtype, device=self.device)
         gradients = [weight.take_gradient() for weight in self.bucket]
@@ -196,7 +192,7 @@ class Reduce(Reduction):
         scale = group.scale
 
         def job(turn: Turn) -> None:
-            link.transport.reduce(gradients, out, scale, link.turn(turn))
+            link.transport.reduce(gradients, out, scale, turn)
             if is_last:
                 group.run_hook(out)
 
@@ -211,7 +207,8 @@ class AllReduce(Reduction):
     kind = "all-reduce"
 
     def start(self) -> Self:
-        group, link, bucket = self.group, self.group.replica_link, self.bucket
+        group, bucket = self.group, self.bucket
+        link = self.link = group.replica_link
         assert link is not None
         size = sum(weight.width for weight in bucket)
         out = self.out = torch.zeros(size, dtype=bucket[0].reduce_dtype, device=self.device)
@@ -225,7 +222,7 @@ class AllReduce(Reduction):
             weight.partial = None
 
         def job(turn: Turn) -> None:
-            with link.turn(turn):
+            with turn:
                 dist.all_reduce(out, group=link.transport.group)
             group.run_hook(out)
 

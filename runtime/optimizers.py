@@ -85,7 +85,7 @@ def _weights(optimizer: Optimizer) -> Iterator[Weight]:
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     weights = list(_weights(optimizer))
     if not weights:
         return
@@ -95,6 +95,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         for run in engine.awaiting_backward:
             run.drop_weights()  # they are about to be stale
         engine.reshard()
+        engine.coordinator.streams.synchronize("copy-in")  # it may be reading offloaded shards
         gradients = engine.coordinator.gradients
         gradients.forget_zeroed()
         if gradients.flying is not None:
@@ -107,8 +108,12 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 f"optimizer.step() was called, but the gradient of {held.name} was made under "
                 "no_sync() and is not reduced yet. Run the last forward and backward outside it."
             )
-    for weight in weights:
-        # torch picks its fast paths, and its foreach kernels, by a parameter's exact type.
+    # torch picks its fast paths, and its foreach kernels, by a parameter's exact type. Other
+    # people's code, in a closure or an optimizer, may need what our subclass adds.
+    stock = type(optimizer).__module__.startswith("torch.optim.") and not any(
+        (*args[1:], *kwargs.values())
+    )
+    for weight in weights if stock else ():
         weight.param.__class__ = DTensor
     _started[optimizer] = weights[0].link.streams.mark()
 

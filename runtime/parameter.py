@@ -31,6 +31,12 @@ _METADATA = {
     *("register_hook", "register_post_accumulate_grad_hook", "backward", "grad"),
     *("_has_compatible_shallow_copy_type", "_is_view"),
 }
+# What a forward, or its recomputation, must see of a weight that it has not gathered.
+_AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
+    "dtype": lambda weight: weight.compute_dtype,
+    "device": lambda weight: weight.link.device,
+    "is_cuda": lambda weight: weight.link.device.type == "cuda",
+}
 _IN_PLACE_OPERATORS = {"__setitem__"} | {
     f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod")
 }
@@ -74,6 +80,7 @@ def adopt(param: DTensor, weight: Weight, engine: Engine) -> None:
     param.__class__ = ShardedTensor
     vars(param).pop("recipe", None)
     weight.bind(param)
+    weight.accumulator = None
     _weights[id(param)], _engines[weight] = weight, weakref.ref(engine)
 
 
@@ -89,8 +96,15 @@ def engine_of(weight: Weight) -> Engine | None:
 def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     is_property = name == "__get__"
+    attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+    if attribute == "data":
+        _may_change(args[:1])
+        with private.no_torch_function():
+            return _data(func, *args)
     if is_property:
-        name = getattr(getattr(func, "__self__", None), "__name__", "")
+        name, weight = attribute, weight_of(args[0])
+        if name in _AS_GATHERED and weight and (engine := engine_of(weight)) and engine.computing():
+            return _AS_GATHERED[name](weight)
     if name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[name](args[1]))
     with private.no_torch_function():
@@ -102,6 +116,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         in_place = name in _IN_PLACE_OPERATORS or name.endswith("_") and not name.endswith("__")
         # `torch.nn.init` passes its target by keyword.
         if (in_place and isinstance(tensors[0], DTensor)) or isinstance(kwargs.get("out"), DTensor):
+            _may_change(private.tree_leaves(args[:1]))
             return func(*args, **kwargs)
         if not _needs_whole(tensors):
             result = func(*args, **kwargs)
@@ -111,6 +126,35 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
                 vars(result)["recipe"] = _Recipe(func, args, kwargs, tensors, result)
             return result
     return _on_wholes(func, args, kwargs)
+
+
+def _may_change(params: Any) -> None:
+    """`.data` and foreach ops leave no mark in the version, so whole copies must go now."""
+    for weight in filter(None, map(weight_of, params)):
+        if weight.retained is not None:
+            weight.group.reshard()
+
+
+def _data(func: Callable[..., Any], tensor: Any, *value: Tensor) -> Any:
+    """Reads or sets `.data`. DTensor's own setter would leave the old shard in place."""
+    if not value:
+        result = func(tensor)
+        if _can_be_whole(tensor):
+            result.__class__ = ShardedTensor
+            vars(result)["recipe"] = _Recipe(Tensor.detach, (tensor,), {}, [tensor], result)
+        return result
+    new = value[0] if isinstance(value[0], DTensor) else _shard_like(value[0], tensor, cast=False)
+    if not isinstance(new, DTensor) or (new.shape, new.placements) != (
+        tensor.shape,
+        tensor.placements,
+    ):
+        raise ValueError(
+            f"The .data of a sharded tensor of shape {list(tensor.shape)} was set to {new.shape}, "
+            "or to other placements. Resize the model before you shard it."
+        )
+    private.replace_shard(tensor, new)
+    vars(tensor).pop("recipe", None)
+    return None
 
 
 class _Recipe:
@@ -198,13 +242,16 @@ def _whole(tensor: DTensor) -> Tensor:
         return _on_wholes(*recipe.call)
 
 
-def _shard_like(whole: Tensor, like: Any) -> Tensor:
+def _shard_like(whole: Tensor, like: Any, cast: bool = True) -> Tensor:
     """Lets `load_state_dict` take whole tensors. Each rank keeps its own rows."""
-    weight = weight_of(like)
-    if weight is None:
+    recipe = vars(like).get("recipe")
+    weight = weight_of(recipe.sources[0] if recipe and recipe.call[0] is Tensor.detach else like)
+    if weight is None or not (cast or whole.shape == weight.shape):
         return whole
+    shard = private.local(like)
     part = weight.own_part(whole.detach().expand(weight.shape))
-    return private.dtensor_like(part.to(private.local(like)).contiguous(), like)
+    part = part.to(shard.device, shard.dtype if cast else None, copy=True).contiguous()
+    return private.make_dtensor(part, like.device_mesh, like.placements, weight.shape)
 
 
 class ReplacedParameter(nn.Parameter):

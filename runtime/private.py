@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from importlib.metadata import EntryPoint
@@ -84,6 +85,12 @@ def make_dtensor(
     return DTensor(shard, spec, requires_grad=False)
 
 
+def replace_shard(tensor: Any, new: Any) -> None:
+    tensor.data = dtensor_like(new._local_tensor, new)
+    tensor._local_tensor, tensor._spec = new._local_tensor.detach(), new._spec
+    torch.autograd.graph.increment_version(tensor)
+
+
 def dtensor_like(shard: Tensor, like: Any) -> DTensor:
     # `__init__` does nothing, and costs more than `__new__`.
     return DTensor.__new__(DTensor, shard, like._spec, requires_grad=False)
@@ -94,6 +101,9 @@ def dtensor_like(shard: Tensor, like: Any) -> DTensor:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+in_function_transform = torch._C._are_functorch_transforms_active
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -122,6 +132,16 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def relist_weights(rnn: Any) -> None:
+    """A recurrent layer lists its weights, and would keep them whole or try to flatten them."""
+    rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    whole = not any(isinstance(weight, DTensor) for weight in rnn._flat_weights)
+    # `Module.to` refuses a parameter that has weak references.
+    rnn._flat_weight_refs = [
+        weakref.ref(w) if whole and w is not None else None for w in rnn._flat_weights
+    ]
 
 
 def no_split_names(module: nn.Module) -> Any:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _ADDED_LATE = (
     "The parameter {} was added or replaced after the model was sharded, so the ranks would train "
-    "it apart. Finish building the model (adapters, resized embeddings, ties) before you shard it."
+    "it apart. Finish building the model (adapters, resized embeddings, ties) before you shard it. "
+    "torch.func.functional_call cannot swap in whole tensors either."
 )
 
 

@@ -131,8 +131,6 @@ class Run:
             for gather in self.coordinator.gather(missing):
                 gather.wait()
                 wholes |= gather.tensors
-                if self.program is None and not gather.group.reshard_after_backward:
-                    gather.retain()
         if kind == FORWARD:
             self.kept |= {w: t for w, t in wholes.items() if w.group.reshard_after_forward is False}
         return wholes

@@ -98,7 +98,7 @@ class CudaStreams:
         torch.cuda.set_stream(side)
         try:
             with torch.no_grad():
-                job(self._turn(side))
+                job(self._turn(side) if on_link else contextlib.nullcontext())
         finally:
             torch.cuda.set_stream(compute)
             self.unfinished.append(side.record_event())
@@ -182,7 +182,7 @@ class CpuStreams:
             atexit.register(_stop, jobs, thread)
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
             self.unfinished.popleft().wait()
-        event = CpuEvent(job, self.link, [earlier.done for earlier in after])
+        event = CpuEvent(job, self.link if on_link else None, [earlier.done for earlier in after])
         if on_link:
             self.link = event.off_link
         self.unfinished.append(event.done)

@@ -7,6 +7,7 @@ reshard frees the memory, and whichever node runs first, the weights it reads ar
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,8 @@ class Visit:
 def read_stray(engine: Engine, weight: Weight) -> Tensor:
     """The whole of a weight that is used outside the module that owns it."""
     run = engine.coordinator.run
+    if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        _catch_plain_gradients(engine, weight)
     if private.in_backward():
         run = engine.backward_run()
     elif run is None:
@@ -80,6 +83,34 @@ def read_stray(engine: Engine, weight: Weight) -> Tensor:
     # A checkpoint inside a layer recomputes without entering it. That is still the layer's site.
     run.stray = Visit(run, engine, weight.layer if private.in_backward() else weight.name, [weight])
     return run.stray.wholes[weight]
+
+
+def deposit_stray(engine: Engine, weight: Weight, gradient: Tensor | None) -> None:
+    """Takes a whole gradient that did not come through a layer's node."""
+    run = engine.backward_run()
+    run.deposit(run.engine.label(engine.id, weight.layer), [weight], [gradient])
+
+
+def _catch_plain_gradients(engine: Engine, weight: Weight) -> None:
+    """A custom autograd Function takes the sharded parameter as it is, computes on the whole
+    weight under `no_grad`, and returns this rank's whole gradient straight to the parameter.
+    """
+    # The node is not ours to collect, so its hook must not keep the model alive.
+    engine_ref, weight_ref = weakref.ref(engine), weakref.ref(weight)
+
+    @private.untraced
+    def catch(grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
+        engine, weight = engine_ref(), weight_ref()
+        if type(grads[0]) is not Tensor or engine is None or weight is None:
+            return None
+        deposit_stray(engine, weight, grads[0])
+        return (None,)
+
+    with private.no_torch_function():
+        if weight.accumulator is None and weight.param.requires_grad:
+            with torch.enable_grad():
+                weight.accumulator = torch.autograd.graph.get_gradient_edge(weight.param).node
+            weight.accumulator.register_prehook(catch)
 
 
 def _token(run: Run, engine: Engine, recomputing: bool) -> Tensor:
@@ -164,7 +195,7 @@ class _SavedWeight:
         visit, weight = self.visit, self.weight
         if weight.version() != self.version:
             raise RuntimeError(_MODIFIED.format(f"the parameter {weight.name}"))
-        if not weight.group.unshard_in_backward:
+        if not weight.group.unshard_in_backward and weight.group.reshard_after_forward is not False:
             raise RuntimeError(
                 f"Backward needs {weight.name}, but its module has set_unshard_in_backward(False). "
                 "Remove that call: fsdpc skips the gather by itself where backward reads no weight."

@@ -47,6 +47,7 @@ class Weight:
         self.partial: Tensor | None = None  # flat shard, not yet summed over replicas
         self.reduced: Tensor | None = None  # this rank's shard of the mean
         self.passed_over = False  # autograd last reached `param` with no gradient
+        self.accumulator: Any = None  # autograd's node for `param`, once it has a hook of ours
         # A gather that outlives its step, and the version of `param` that it holds.
         self.retained: tuple[Gather, int] | None = None
 

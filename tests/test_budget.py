@@ -38,9 +38,9 @@ def allocator_peak(found):
 def measured(budget, microbatches, rows=(64,) * 5, kernels="eager"):
     """The peak from the first step on, and the forecast."""
     torch.manual_seed(0)
-    net, found = models.Net(depth=6, width=256, hidden=1024), []
+    found = []
     with allocator_peak(found):
-        model = shard(net, kernels, memory_budget=budget)
+        model = shard(models.Net(depth=6, width=256, hidden=1024), kernels, memory_budget=budget)
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()  # the test itself moved the whole model there
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)

@@ -245,6 +245,11 @@ def not_last():
 
     three_microbatches(pair, switch)
     assert flying[-3:] == [False, True, True]
+    pair.model.set_is_last_backward(False)
+    pair.loss(pair.model, 0).backward()
+    pair.optimizer.zero_grad()  # drops the reduction in flight too
+    pair.model.set_is_last_backward(True)
+    pair.train()
 
 
 def test_set_is_last_backward(ranks):
@@ -267,6 +272,14 @@ def unshard(async_op):
         assert isinstance(pair.model.head.weight, DTensor)
         seen = one_step(pair)
         assert (count(seen, GATHER), count(seen, GATHER, "blocks.0")) == (0, 1)
+
+    def use_directly(model, seed):
+        out = model(models.rows(seed))
+        if model is pair.model:
+            block.unshard()
+        (out.sum() * model.blocks[1].up.bias.square().sum() / 50).backward()
+
+    pair.train(use_directly, atol=1e-4)
     block.unshard()
     assert isinstance(pair.model.state_dict()["blocks.1.up.weight"], DTensor)
     block.unshard()
@@ -409,9 +422,8 @@ def offload(way, **settings):
         link.Collective, "copy", lambda c, *args: (copies.append(c.copy_stream), copy(c, *args))
     ):
         seen = one_step(pair.train())
-        assert copies[-len(seen.gathers) - len(seen.reduces) :] == ["copy"] * (
-            len(seen.gathers) + len(seen.reduces)
-        )
+        latest = sorted(copies[-len(seen.gathers) - len(seen.reduces) :])
+        assert latest == ["copy-in"] * len(seen.gathers) + ["copy-out"] * len(seen.reduces)
     step = fsdpc.forward_backward(pair.model, loss_of)
     for _ in range(3):
         accumulate(pair, step, (3, 2, 1, 1)[: pair.size])

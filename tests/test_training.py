@@ -24,8 +24,8 @@ def test_matches_one_process(ranks, size, build):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_llama_with_inductor(ranks, size):
-    # The embedding, the layer, the head and the loss, and at most one scrap between them.
-    assert ranks(size).run(train, models.llama, kernels="inductor", memory_budget="min")[0] <= 5
+    # The embedding, the layer, the head and the loss.
+    assert ranks(size).run(train, models.llama, kernels="inductor", memory_budget="min")[0] == 4
 
 
 def test_one_rank(ranks):
