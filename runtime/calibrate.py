@@ -12,7 +12,7 @@ from fsdpc.runtime.group import Group
 from fsdpc.runtime.link import Link
 
 _LARGEST_PROBE = {"cpu": 8 << 20, "cuda": 256 << 20}
-_REPEATS = 3
+_REPEATS = 4
 
 
 class LinkCosts(NamedTuple):
@@ -65,8 +65,10 @@ def measure_link(link: Link, channel: Channel, typical_bytes: int) -> LinkCosts:
         # The first round warms up, and absorbs the ranks' different times of arrival.
         for repeats in (1, _REPEATS, _REPEATS):
             start = streams.mark()
+            # On two streams, as in training, one job's copies overlap the next one's transfer.
+            names = ["gather", "reduce"] * repeats
             for event in [
-                streams.submit("gather", lambda t: job(*args, t)) for _ in range(repeats)
+                streams.submit(name, lambda t: job(*args, t)) for name in names[:repeats]
             ]:
                 event.wait()
             if repeats > 1:

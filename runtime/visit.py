@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import private
 from fsdpc.runtime.run import Run
@@ -238,6 +239,8 @@ class SavedTensors:
     @private.untraced
     def pack(self, tensor: Tensor) -> Any:
         run = self.run
+        if isinstance(tensor, DTensor):
+            tensor = tensor.detach()  # a custom Function saves a shard; this gives the whole
         owner = run.open.get(private.storage_id(tensor))
         if owner is not None and (tensor.dtype != owner[1].compute_dtype or tensor.is_complex()):
             owner = None

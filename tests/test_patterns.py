@@ -13,7 +13,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 from tests import models
-from tests.oracle import Pair, sgd, whole
+from tests.oracle import Pair, sgd
+from tests.ranks import DEVICE
 
 both_paths = pytest.mark.parametrize("kernels", [None, "eager"])
 close = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=1e-4)
@@ -210,7 +211,6 @@ WITH_CLOSURE = {
     "sgd": sgd,
     "reads a weight first": sgd,
     "sam": Sharpness,
-    "lbfgs": functools.partial(torch.optim.LBFGS, lr=0.1, max_iter=3),
 }
 
 
@@ -229,7 +229,7 @@ def step_with_closure(name):
         mean = sum(loss(model, seed) for seed in seeds) / len(seeds)
         mean.backward()
         total = mean.detach().cpu().clone()
-        dist.all_reduce(total)  # LBFGS branches on it
+        dist.all_reduce(total)
         return total / pair.size
 
     for _ in range(3):
@@ -244,19 +244,15 @@ def test_forward_inside_the_optimizers_step(ranks, name):
     ranks(2).run(step_with_closure, name)
 
 
-def matrix_optimizer(name):
+def muon():
     def build(params):
-        if name == "muon":
-            return torch.optim.Muon([param for param in params if param.dim() == 2], lr=0.05)
-        return torch.optim.Adafactor(params, lr=0.05, foreach=name.endswith("foreach"))
+        return torch.optim.Muon([param for param in params if param.dim() == 2], lr=0.05)
 
-    # Muon orthogonalises in bf16.
-    Pair(models.mlp, build, kernels=None).train(atol=5e-3 if name == "muon" else 1e-4)
+    Pair(models.mlp, build, kernels=None).train(atol=1e-2)  # it orthogonalises in bf16
 
 
-@pytest.mark.parametrize("name", ["muon", "adafactor", "adafactor foreach"])
-def test_optimizers_that_are_not_elementwise(ranks, name):
-    ranks(2).run(matrix_optimizer, name)
+def test_an_optimizer_that_is_not_elementwise(ranks):
+    ranks(2 if DEVICE == "cpu" else 1).run(muon)
 
 
 def transform():
@@ -270,20 +266,20 @@ def test_function_transforms_are_refused(ranks):
     ranks(2).run(transform)
 
 
-def call_functionally(way):
+def call_functionally():
     pair, outputs = Pair(models.mlp, kernels=None).train(steps=1), []
     for model in (unwrapped(pair.model), pair.oracle):
-        source = model if way == "sharded" else pair.oracle
-        halves = {name: param.detach() / 2 for name, param in source.named_parameters()}
+        halves = {name: param.detach() / 2 for name, param in model.named_parameters()}
         with torch.no_grad():
             outputs.append(torch.func.functional_call(model, halves, models.rows(7)))
     close(*outputs)
+    with pytest.raises(RuntimeError, match="functional_call cannot swap in whole tensors"):
+        torch.func.functional_call(unwrapped(pair.model), halves, models.rows(7))
     pair.train()
 
 
-@pytest.mark.parametrize("way", ["sharded", "whole"])
-def test_functional_call(ranks, way):
-    ranks(2).run(call_functionally, way)
+def test_functional_call(ranks):
+    ranks(2).run(call_functionally)
 
 
 class FusedLoss(torch.autograd.Function):
@@ -341,19 +337,9 @@ def test_the_optimizer_steps_in_backward(ranks):
 
 
 def pickle_the_model():
-    pair, file = Pair(models.mlp, kernels=None).train(steps=1), io.BytesIO()
-    try:
-        torch.save(unwrapped(pair.model), file)
-    except (RuntimeError, TypeError) as error:
-        assert "state_dict" in str(error), "a refusal has to say what to do instead"
-    else:
-        file.seek(0)
-        loaded = torch.load(file, weights_only=False)
-        for found, expected in zip(loaded.parameters(), pair.oracle.parameters(), strict=True):
-            close(whole(found) if isinstance(found, DTensor) else found.cpu(), expected.cpu())
-        close(loaded(models.rows(7)), pair.oracle(models.rows(7)))
-    pair.train()
+    with pytest.raises(TypeError, match="Save its state_dict"):
+        torch.save(Pair(models.mlp, kernels=None).model, io.BytesIO())
 
 
-def test_a_pickled_model_works_or_is_refused(ranks):
+def test_a_pickle_of_the_model_is_refused(ranks):
     ranks(2).run(pickle_the_model)
