@@ -21,9 +21,9 @@ NAMED_TUPLE = {"_replace", "_asdict", "_make"}
 
 
 def sources(folder):
-    return sorted(
-        (ROOT / folder).rglob("*.py") if folder in FOLDERS else (ROOT / folder).glob("*.py")
-    )
+    if folder == "fsdpc":  # its links to the other folders are left out
+        return sorted([*ROOT.glob("fsdpc/*.py"), *ROOT.glob("fsdpc/pretrained/*.py")])
+    return sorted((ROOT / folder).rglob("*.py"))
 
 
 def imports(tree):
@@ -68,6 +68,6 @@ def test_the_wheel_holds_every_source_under_fsdpc(tmp_path):
         names = wheel.namelist()
         entry_points = wheel.read(next(n for n in names if n.endswith("entry_points.txt"))).decode()
     expected = {f"fsdpc/{path.relative_to(ROOT)}" for each in FOLDERS for path in sources(each)}
-    expected |= {"fsdpc/py.typed", *(f"fsdpc/{path.name}" for path in sources("fsdpc"))}
+    expected |= {"fsdpc/py.typed", *(str(path.relative_to(ROOT)) for path in sources("fsdpc"))}
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert "[torch_dynamo_backends]\nfsdpc = " in entry_points

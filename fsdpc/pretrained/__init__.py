@@ -1,0 +1,1 @@
+"""Moves weights between Hugging Face's safetensors folders and a model's shards."""

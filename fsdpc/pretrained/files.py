@@ -1,0 +1,118 @@
+"""Reads and writes safetensors files a few rows at a time.
+
+The safetensors package maps whole files, writes only from a complete dict, and cannot say which
+tensors a truncated file has lost.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one tensor lies. A 0-dim tensor counts as one row."""
+
+    path: Path
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.shape.numel() * self.dtype.itemsize
+
+    def meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def read(self, rows: range | None = None) -> Tensor:
+        shape = (len(rows), *self.shape[1:]) if rows is not None and self.shape else self.shape
+        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self._row_offset(rows.start if rows else 0))
+            if file.readinto(as_bytes(tensor).numpy().data) != tensor.nbytes:
+                raise OSError(f"{self.path} became shorter while it was read. Load it again.")
+        return tensor
+
+    def write(self, tensor: Tensor, first_row: int = 0) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self._row_offset(first_row))
+            file.write(as_bytes(tensor.to("cpu", self.dtype).contiguous()).numpy().data)
+
+    def _row_offset(self, row: int) -> int:
+        return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """Raises a ValueError that says what is wrong with it."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(_LONGEST_HEADER, path.stat().st_size - 8):
+            raise ValueError("its header is truncated, or it is not a safetensors file")
+        text = file.read(length)
+    found = {}
+    try:
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                start, stop = entry["data_offsets"]
+                shape, dtype = torch.Size(entry["shape"]), _DTYPES[entry["dtype"]]
+                found[name] = Stored(path, 8 + length + start, shape, dtype)
+                if min(start, *shape, 0) < 0 or found[name].end != 8 + length + stop:
+                    raise ValueError(f"the bytes of {name} do not fit its shape")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"its header cannot be read: {error!r}") from None
+    return found
+
+
+def create(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+    """Writes a header for tensors like these. Their rows may then be written in any order."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, size = {}, 0
+    # Widest first, so that every tensor is aligned with no gaps, which the format forbids.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        if tensor.dtype not in _CODES:
+            raise ValueError(f"{name} is {tensor.dtype}, which safetensors lacks. Cast it first.")
+        starts[name], size = size, size + tensor.nbytes
+        offsets = [starts[name], size]
+        header[name] = dict(dtype=_CODES[tensor.dtype], shape=tensor.shape, data_offsets=offsets)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {
+        name: Stored(path, 8 + len(text) + starts[name], tensor.shape, tensor.dtype)
+        for name, tensor in tensors.items()
+    }
+
+
+def flush(path: Path) -> None:
+    """Forces a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,96 @@
+"""Replaces the save in a folder, so that at every moment it holds one whole set of weights.
+
+Everything is written to a staging folder first. A reader takes model.safetensors if it exists, and
+otherwise the index, so one rename or one unlink switches it to the new weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from fsdpc.pretrained import files
+from fsdpc.pretrained.checkpoint import INDEX, SINGLE, read_index
+
+FILE_BYTES = 50 * 10**9  # as in transformers
+
+_STAGING = ".fsdpc-saving"
+_OUR_PART = re.compile(r"model-fsdpc[0-9a-f]{8}-\d{5}-of-\d{5}\.safetensors")
+
+
+def begin(folder: str | os.PathLike[str]) -> Path:
+    """Returns an empty staging folder."""
+    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
+        raise TypeError(f"folder is {folder!r}. Give the path of a folder.")
+    staging = Path(folder).expanduser() / _STAGING
+    discard(staging)  # what a killed save left
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise OSError(
+            f"Cannot save into {os.fspath(folder)!r} ({error.strerror}). "
+            "Give a folder that you can write to."
+        ) from None
+    return staging
+
+
+def discard(staging: Path) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def lay_out(staging: Path, tensors: Mapping[str, Tensor]) -> dict[str, files.Stored]:
+    """Creates one file, or several and their index."""
+    parts: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if parts[-1] and size + tensor.nbytes > FILE_BYTES:
+            parts.append({})
+            size = 0
+        parts[-1][name], size = tensor, size + tensor.nbytes
+    if len(parts) == 1:
+        return files.create(staging / SINGLE, tensors)
+    # New names, because the previous index must find its own files until it is replaced.
+    stem = f"model-fsdpc{uuid.uuid4().hex[:8]}"
+    stored: dict[str, files.Stored] = {}
+    for number, part in enumerate(parts, start=1):
+        stored |= files.create(staging / f"{stem}-{number:05}-of-{len(parts):05}.safetensors", part)
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: each.path.name for name, each in stored.items()},
+    }
+    (staging / INDEX).write_text(json.dumps(index, indent=2))
+    return stored
+
+
+def commit(staging: Path) -> None:
+    folder = staging.parent
+    staged = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
+    if (folder / "README.md").exists():
+        staged.discard("README.md")  # PEFT's template
+    stale = _weight_files(folder) if staged & {SINGLE, INDEX} else []
+    for name in staged:
+        files.flush(staging / name)
+    # Parts, which nothing names yet, then configs, and last the files that readers start from.
+    for name in sorted(staged, key=lambda n: (not _OUR_PART.match(n), "safetensors" in n, n)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staging / name, folder / name)
+    files.flush(folder)
+    for name in stale:
+        if name not in staged:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _weight_files(folder: Path) -> list[str]:
+    listed: set[str] = set()
+    with contextlib.suppress(OSError, ValueError):
+        listed = {name for name in read_index(folder / INDEX) if name.endswith(".safetensors")}
+    parts = [name for name in os.listdir(folder) if name in listed or _OUR_PART.fullmatch(name)]
+    return [SINGLE, INDEX, *parts]

@@ -1,0 +1,151 @@
+"""Streams a sharded model through the first rank into a folder."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fsdpc.pretrained import folder as folders
+from fsdpc.pretrained import internals, shards
+from fsdpc.pretrained.adapters import has_adapters, write_adapters
+from fsdpc.pretrained.conversions import Recipe, is_transformers, match, revert
+from fsdpc.pretrained.files import Stored
+from fsdpc.pretrained.skeleton import Skeleton, on_meta
+from fsdpc.pretrained.together import listing, together
+from fsdpc.runtime import private
+from fsdpc.runtime.engine import Engine, sharded_engine
+
+_WHAT = "fsdpc.save_pretrained"
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Writes what `from_pretrained` loads, or a PEFT model's adapters. Call it on every rank.
+
+    The first rank writes. The folder's previous save stays whole until the new one is.
+    """
+    engine, staging = sharded_engine(model, _WHAT), None
+    try:
+        with torch.no_grad(), private.no_torch_function():
+            with together(engine, _WHAT):
+                if empty := list(on_meta(engine.model)):
+                    raise ValueError(
+                        f"There are no values to save for {listing(empty)}, on 'meta'. "
+                        "Load or initialise the model first."
+                    )
+                if dist.get_rank() == engine.coordinator.ranks[0]:
+                    staging = folders.begin(folder)
+            if has_adapters(engine.model):
+                write_adapters(engine, staging, _WHAT)
+            else:
+                _write_model(engine, staging)
+        with together(engine, _WHAT):
+            if staging is not None:
+                folders.commit(staging)
+    finally:
+        if staging is not None:
+            folders.discard(staging)
+
+
+@dataclass
+class _Piece:
+    """As much of the model as the first rank holds at once."""
+
+    names: list[str]
+    rows: range | None = None
+    key: str | None = None  # its key in the file, if it needs no converter
+    keys: dict[str, str] | None = None  # where one expert goes, which converts as if it were first
+
+
+def _write_model(engine: Engine, staging: Path | None) -> None:
+    stored: dict[str, Stored] = {}
+    with together(engine, _WHAT):
+        skeleton = Skeleton(engine.model)
+        root, state = skeleton.root, _without_repeats(skeleton)
+        layout = revert(root, dict(state))
+        pieces = list(_pieces(skeleton, state, layout))
+        if staging is not None:
+            stored = folders.lay_out(staging, layout)
+            if is_transformers(root):
+                _write_configs(root, staging)
+    for piece in pieces:
+        wholes = {
+            n: shards.gather(engine, skeleton.real(state[n]), piece.rows) for n in piece.names
+        }
+        with together(engine, _WHAT):
+            if staging is not None:
+                _write_piece(root, piece, wholes, stored)
+        del wholes
+
+
+def _write_piece(
+    root: Any, piece: _Piece, wholes: dict[str, Tensor], stored: dict[str, Stored]
+) -> None:
+    if piece.key is not None:
+        stored[piece.key].write(wholes[piece.names[0]], piece.rows.start if piece.rows else 0)
+        return
+    for key, tensor in revert(root, wholes).items():
+        stored[piece.keys[key] if piece.keys else key].write(tensor)
+
+
+def _without_repeats(skeleton: Skeleton) -> dict[str, Tensor]:
+    """A tie is stored once only if transformers knows to restore it."""
+    state = skeleton.state()
+    for name, source in (getattr(skeleton.root, "all_tied_weights_keys", None) or {}).items():
+        if name != source and name in state and state[name] is state.get(source):
+            del state[name]
+    skipped = internals.never_saved(skeleton.root)
+    return {name: tensor for name, tensor in state.items() if name not in skipped}
+
+
+def _pieces(
+    skeleton: Skeleton, state: dict[str, Tensor], layout: dict[str, Tensor]
+) -> Iterator[_Piece]:
+    names = {id(tensor): name for name, tensor in state.items()}
+    left = dict(layout)
+    for key, tensor in layout.items():
+        if id(tensor) in names:
+            del left[key]
+            for rows in shards.slabs(tensor, shards.all_rows(tensor)):
+                yield _Piece([names[id(tensor)]], rows, key)
+    if not left:
+        return
+    # How the file will be loaded tells which tensors must be converted together.
+    for recipe in match(skeleton.root, state, list(layout)):
+        if any(key in left for key in recipe.keys):
+            yield from _converted(recipe, layout)
+            left = {key: tensor for key, tensor in left.items() if key not in recipe.keys}
+    if left:
+        raise ValueError(
+            f"transformers would save {listing(list(left))}, but could not load them again. "
+            "Save this model with torch.distributed.checkpoint."
+        )
+
+
+def _converted(recipe: Recipe, layout: dict[str, Tensor]) -> Iterator[_Piece]:
+    names = list(recipe.run(layout.__getitem__))
+    if not recipe.stacks:
+        yield _Piece(names)
+        return
+    for row in range(len(recipe.keys) // len(recipe.sources)):
+        keys = dict(zip(recipe.row(0).keys, recipe.row(row).keys, strict=True))
+        yield _Piece(names, range(row, row + 1), keys=keys)
+
+
+def _write_configs(root: Any, staging: Path) -> None:
+    config = copy.deepcopy(root.config)
+    config.architectures, config.dtype = [type(root).__name__], root.dtype
+    if root.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(root, staging, config=config)
+    config.save_pretrained(staging)
+    if root.can_generate():
+        root.generation_config.save_pretrained(staging)

@@ -1,0 +1,95 @@
+"""A copy of a sharded model as it was before sharding, on `meta`.
+
+transformers and PEFT are only ever shown this. They find the classes and whole shapes that they
+expect, and can neither start a collective nor change a weight.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdpc.pretrained import internals
+from fsdpc.runtime import private
+
+
+class Skeleton:
+    def __init__(self, model: nn.Module, without_adapters: bool = False) -> None:
+        self._without_adapters = without_adapters
+        self._copies: dict[int, Any] = {}
+        self._followers: dict[int, list[Tensor]] = {}
+        self.pairs: dict[int, tuple[Tensor, Tensor]] = {}  # a stand-in's id: it, and the real one
+        self.root: Any = self._module(model)
+
+    def real(self, stand_in: Tensor) -> Tensor:
+        return self.pairs[id(stand_in)][1]
+
+    def destinations(self, stand_in: Tensor) -> list[Tensor]:
+        """The real tensor, and the trainable copies that PEFT made of it."""
+        real = self.real(stand_in)
+        return [real, *self._followers.get(id(real), ())]
+
+    def state(self) -> dict[str, Tensor]:
+        state = self.root.state_dict(keep_vars=True)
+        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        for name, tensor in tensors.items():
+            if id(tensor) not in self.pairs:
+                raise ValueError(
+                    f"The state dict's {name} is neither a parameter nor a buffer. Register it as "
+                    "one, or use torch.distributed.checkpoint."
+                )
+        return tensors
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        module = private.unwrap(module)
+        if self._without_adapters and (inner := self._adapted(module)) is not None:
+            return self._module(inner)
+        if id(module) not in self._copies:
+            copy = self._copies[id(module)] = internals.hollow_copy(module, _own_class(module))
+            for table in (private.parameter_table, private.buffer_table):
+                for name, tensor in table(module).items():
+                    table(copy)[name] = None if tensor is None else self._tensor(tensor)
+            for name, child in internals.child_table(module).items():
+                internals.child_table(copy)[name] = None if child is None else self._module(child)
+        return self._copies[id(module)]
+
+    def _tensor(self, real: Tensor) -> Tensor:
+        if id(real) not in self._copies:
+            stand_in = torch.empty(real.shape, dtype=real.dtype, device="meta")
+            if isinstance(real, nn.Parameter):
+                stand_in = nn.Parameter(stand_in, real.requires_grad)
+            self._copies[id(real)], self.pairs[id(stand_in)] = stand_in, (stand_in, real)
+        return self._copies[id(real)]
+
+    def _adapted(self, module: Any) -> nn.Module | None:
+        """What a PEFT wrapper wraps."""
+        kind = _own_class(module)
+        if not any(each.__module__.startswith("peft.") for each in kind.__mro__):
+            return None
+        if hasattr(kind, "get_base_model"):
+            return module.get_base_model()
+        if hasattr(kind, "get_base_layer"):
+            return module.get_base_layer()
+        inner = getattr(module, "original_module", None)
+        if inner is not None:
+            for copy in internals.child_table(module).get("modules_to_save", {}).values():
+                for original, follower in zip(tensors_of(inner), tensors_of(copy), strict=True):
+                    self._followers.setdefault(id(original), []).append(follower)
+        return inner
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def on_meta(model: nn.Module) -> dict[str, Tensor]:
+    return {k: v for k, v in (*model.named_parameters(), *model.named_buffers()) if v.is_meta}
+
+
+def _own_class(module: nn.Module) -> type[nn.Module]:
+    """transformers picks conversions by class name, which `fully_shard` changes."""
+    kind = type(module)
+    bases = (base for base in kind.__bases__ if issubclass(base, nn.Module))
+    return next((base for base in bases if kind.__name__ == f"FSDP{base.__name__}"), kind)
