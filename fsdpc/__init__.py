@@ -7,6 +7,8 @@ from fsdpc import microbatches
 from fsdpc.accumulation import forward_backward
 from fsdpc.compiler.explain import explain
 from fsdpc.module import FSDPModule, UnshardHandle
+from fsdpc.pretrained.load import load_pretrained
+from fsdpc.pretrained.save import save_pretrained
 from fsdpc.sharding import fully_shard, register_fsdp_forward_method
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "explain",
     "forward_backward",
     "fully_shard",
+    "load_pretrained",
     "microbatches",
     "register_fsdp_forward_method",
+    "save_pretrained",
 ]

@@ -6,6 +6,7 @@ A collective in flight has a type of its own, so IR that lacks a wait does not v
 # The bindings read these annotations at run time, so they must not be postponed.
 # mypy: ignore-errors
 import functools
+import sys
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -132,6 +133,8 @@ class BackwardOp(Fsdp.Operation, name="backward"):
 @functools.cache
 def context() -> ir.Context:
     """The process's one context. Its thread pool would outlive training, so it has none."""
+    # The bindings import this name whenever they wrap one of our values. A miss is slow.
+    sys.modules.setdefault("torch_mlir.dialects.fsdp", sys.modules[__name__])
     result = ir.Context()
     result.enable_multithreading(False)
     with result, ir.Location.unknown():

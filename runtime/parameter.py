@@ -74,6 +74,10 @@ class ShardedTensor(DTensor):
         return copy.deepcopy(self).__reduce_ex__(protocol)
 
 
+# `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
+del ShardedTensor.__slots__
+
+
 def adopt(param: DTensor, weight: Weight, engine: Engine) -> None:
     if _weights.get(id(getattr(weight, "param", None))) is weight:
         del _weights[id(weight.param)]
@@ -181,6 +185,9 @@ class _Recipe:
         self.is_view = memory[1:] == memory[:1]
         self.versions = list(map(private.version, (result, *sources)))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy follows nothing, and `async_save` would stage the sources too."""
+
     def holds_for(self, result: Tensor) -> bool:
         """A view follows its source. A copy matches only while neither has been changed."""
         unchanged = self.is_view or self.versions == list(
@@ -223,7 +230,8 @@ def _can_be_whole(tensor: Tensor) -> bool:
     weight = weight_of(tensor)
     if weight is not None:
         return engine_of(weight) is not None
-    return "recipe" in vars(tensor) and vars(tensor)["recipe"].holds_for(tensor)
+    recipe = vars(tensor).get("recipe")
+    return recipe is not None and recipe.holds_for(tensor)
 
 
 def _on_wholes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
