@@ -60,9 +60,8 @@ if done:
     dcp.load(state(), checkpoint_id=args.out / f"steps/{done}")  # sharded
 
 for index in range(done, args.steps):
-    rows = (torch.arange(args.microbatches) + args.microbatches * (index * ranks + rank)) % len(
-        FACTS
-    )
+    first = args.microbatches * (index * ranks + rank)
+    rows = torch.arange(first, first + args.microbatches) % len(FACTS)
     loss = step({name: tensor[rows, None] for name, tensor in data.items()})
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

@@ -21,12 +21,12 @@ def deep(block, depth):
 
 
 def count_for(build):
-    return counts(Pair(build).train(steps=2, atol=1e-4))
+    return counts(Pair(build, lambda params: torch.optim.SGD(params, 1e-4)).train(steps=2))
 
 
 @pytest.mark.parametrize("block", [models.Block, models.BrokenBlock])
 def test_depth_adds_no_graph(ranks, block):
-    shallow, deeper = (ranks(1).run(count_for, functools.partial(deep, block, n)) for n in (4, 12))
+    shallow, deeper = (ranks(1).run(count_for, functools.partial(deep, block, n)) for n in (4, 32))
     assert shallow == deeper
 
 

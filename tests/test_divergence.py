@@ -102,14 +102,18 @@ def test_ranks_differ_in_shapes(ranks):
 
 
 def recompile_on_one_rank():
-    pair = Pair(models.mlp).train()
+    pair = Pair(models.mlp, kernels="inductor").train()
     if pair.rank == 1:
         torch.compiler.reset()
-    pair.train()
+        pair.engine.compiler.capture.regions.known.clear()
+    with torch._inductor.config.patch(force_disable_caches=pair.rank == 1):
+        pair.train()
+    return pair.engine.compiler.capture.regions.compiled
 
 
-def test_one_rank_has_lost_its_compiled_code(ranks):
-    ranks(2).run(recompile_on_one_rank)
+def test_caches_are_warm_on_one_rank_only(ranks):
+    warm, cold = ranks(2).run(recompile_on_one_rank)
+    assert cold == 2 * warm
 
 
 def generate_unequally():

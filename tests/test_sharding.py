@@ -184,3 +184,26 @@ def change_late():
 
 def test_freezing_later_works_and_adding_later_is_refused(ranks):
     ranks(2).run(change_late)
+
+
+class Adapted(models.Block):
+    def __init__(self, width, hidden):
+        super().__init__(width, hidden)
+        self.bfloat16().requires_grad_(False)
+        self.a, self.b = nn.Linear(width, 2, bias=False), nn.Linear(2, width, bias=False)
+
+    def forward(self, x):
+        return super().forward(x.bfloat16()).float() + self.b(self.a(x))
+
+
+def mixed_dtypes():
+    pair = Pair(lambda: (models.Net(Adapted), models.square_loss)).train(atol=1e-3)
+    with traffic() as seen:
+        pair.backward()
+    block = pair.model.blocks[0]
+    assert (block.up.weight.dtype, block.a.weight.dtype) == (torch.bfloat16, torch.float32)
+    assert not any(".up." in name or ".down." in name for names in seen.reduces for name in names)
+
+
+def test_a_frozen_bf16_base_with_fp32_adapters(ranks):
+    ranks(2).run(mixed_dtypes)

@@ -11,7 +11,7 @@ def hollow_copy(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
     """A `kind` with `module`'s attributes, but no children, tensors or link to an engine."""
     copy = object.__new__(kind)
     vars(copy).update(vars(module), _modules={}, _parameters={}, _buffers={})
-    for interceptor in ("_compiled_call_impl", "_call_impl"):
+    for interceptor in ("_compiled_call_impl", "_call_impl", "_apply", "__deepcopy__"):
         vars(copy).pop(interceptor, None)
     return copy
 

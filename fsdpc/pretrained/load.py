@@ -39,9 +39,8 @@ def load_pretrained(model: nn.Module, name_or_folder: str | os.PathLike[str]) ->
             seed = engine.coordinator.share(_WHAT, int(torch.randint(1 << 31, (), device="cpu")))[0]
         with together(engine, _WHAT):
             load = _Load(engine, name_or_folder, seed)
-        if (unused := load.unused()) and torch.distributed.get_rank() == engine.coordinator.ranks[
-            0
-        ]:
+        is_first = torch.distributed.get_rank() == engine.coordinator.ranks[0]
+        if (unused := load.unused()) and is_first:
             warnings.warn(
                 f"The model has no place for {listing(unused)} of {load.source!r}.", stacklevel=2
             )
