@@ -248,7 +248,7 @@ def muon():
     def build(params):
         return torch.optim.Muon([param for param in params if param.dim() == 2], lr=0.05)
 
-    Pair(models.mlp, build, kernels=None).train(atol=1e-2)  # it orthogonalises in bf16
+    Pair(models.mlp, build, kernels=None).train(steps=1, atol=5e-3)  # it orthogonalises in bf16
 
 
 def test_an_optimizer_that_is_not_elementwise(ranks):
