@@ -24,8 +24,8 @@ from fsdpc.runtime.boundary import Body, Boundary
 
 logger = logging.getLogger(__name__)
 
-# A lone module with less than this share of the weights, such as a final norm, runs eagerly.
-_NEGLIGIBLE = 0.01
+# A lone module below this share of a layer's size, such as a final norm, runs eagerly.
+_NEGLIGIBLE = 0.05
 _FEWEST_CALLS = 3
 
 
@@ -46,14 +46,15 @@ class Capture:
         self.told_of_break = False
 
     def install(self, boundaries: Sequence[Boundary]) -> None:
-        total = sum(w.whole_bytes for w in {w for each in boundaries for w in each.weights})
+        layers = [each for each in boundaries if each.cut.role == "layer"] or boundaries
+        layer = max(sum(weight.whole_bytes for weight in each.weights) for each in layers)
         bodies: dict[object, Body] = {}
         for boundary in boundaries:
             cut = boundary.cut
             # Dynamo gives up on a loop with a break in it, so it need not try the trunk.
             if cut.role == "trunk" or boundary.own_call is not None:
                 continue
-            small = sum(weight.whole_bytes for weight in boundary.weights) < _NEGLIGIBLE * total
+            small = sum(weight.whole_bytes for weight in boundary.weights) < _NEGLIGIBLE * layer
             if cut.role == "part" and small and len(cut.owners) == 1:
                 continue
             kind = (type(cut.module), tuple(weight.shape for weight in boundary.weights))

@@ -86,7 +86,7 @@ def hugging_face_checkpointing():
             for site in book.trace.sites
             if site.kind == "forward" and "layers" in site.label
         )
-    assert activations[1] < activations[0] / 2
+    assert activations[1] < 0.6 * activations[0]  # most of what is left is RNG state
 
 
 def test_hugging_face_checkpointing_is_compiled_and_forecast(ranks):

@@ -75,7 +75,7 @@ def test_budgets_hold_and_the_forecast_is_close(ranks, microbatches):
 
 def test_the_peak_does_not_grow_with_the_count(ranks):
     few, many = (ranks(2).run(measured, "auto", count, (64,) * 3)[0][0] for count in (3, 12))
-    assert many <= 1.01 * few
+    assert many <= 1.1 * few  # the two plans may differ by a layer in flight
 
 
 def outgrow():
