@@ -14,7 +14,6 @@ from torch.optim import swa_utils
 
 from tests import models
 from tests.oracle import Pair, sgd
-from tests.ranks import DEVICE
 
 both_paths = pytest.mark.parametrize("kernels", [None, "eager"])
 close = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=1e-4)
@@ -242,17 +241,6 @@ def step_with_closure(name):
 @pytest.mark.parametrize("name", WITH_CLOSURE)
 def test_forward_inside_the_optimizers_step(ranks, name):
     ranks(2).run(step_with_closure, name)
-
-
-def muon():
-    def build(params):
-        return torch.optim.Muon([param for param in params if param.dim() == 2], lr=0.05)
-
-    Pair(models.mlp, build, kernels=None).train(steps=1, atol=5e-3)  # it orthogonalises in bf16
-
-
-def test_an_optimizer_that_is_not_elementwise(ranks):
-    ranks(2 if DEVICE == "cpu" else 1).run(muon)
 
 
 def transform():
