@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
 
+from fsdpc.runtime import private
 from fsdpc.runtime.boundary import Boundary
 from fsdpc.runtime.group import Group
 from fsdpc.runtime.interceptor import boundary_of
@@ -47,9 +48,6 @@ class FSDPModule(fsdp.FSDPModule):
         if args or kwargs:
             module.__init__(*args, **kwargs)
         return module
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers this module's group. The next forward uses it, and gathers nothing again."""
@@ -210,7 +208,11 @@ _OWN_MEMORY = (
 
 @functools.cache
 def sharded_class(plain: type) -> type:
-    return type(f"FSDP{plain.__name__}", (FSDPModule, plain), {"__module__": plain.__module__})
+    return type(
+        f"FSDP{plain.__name__}",
+        (FSDPModule, plain),
+        {"__module__": plain.__module__, **private.conversion_of(plain)},
+    )
 
 
 def _boundary(module: Any) -> Boundary:

@@ -175,6 +175,11 @@ def convert(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool
     return type(module)._apply(module, change, recurse)
 
 
+def conversion_of(kind: Any) -> dict[str, Any]:
+    """A class's own conversion method, to override the one in torch's `FSDPModule`."""
+    return {"_apply": kind._apply}
+
+
 def is_to_empty(change: Callable[[Tensor], Tensor]) -> bool:
     return "to_empty" in getattr(change, "__qualname__", "")
 

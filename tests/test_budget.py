@@ -12,8 +12,16 @@ import fsdpc
 from fsdpc.passes.forecast import MemoryBudgetError
 from tests import models
 from tests.oracle import Pair, shard, traffic
-from tests.ranks import DEVICE
+from tests.ranks import DEVICE, Ranks
 from tests.test_runtime import small_sgd, wide
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Fresh processes, because what earlier tests left behind moves the measured peak."""
+    pool = Ranks(2)
+    yield lambda _: pool
+    pool.stop()
 
 
 @contextlib.contextmanager
