@@ -110,7 +110,7 @@ class Book:
         trace = recorder.trace()
         report = {"engine": self.engine.id, "key": self.key, "trace": trace.to_json()}
         if isinstance(recorder, Profiler):
-            report["memory"] = memory.measure(self.engine, recorder.live, recorder.compiled)
+            report["memory"] = memory.measure(self.engine, recorder.live)
             report["compiled"] = recorder.compiled
         return report
 

@@ -24,14 +24,14 @@ class Resident(NamedTuple):
     other: int = 0  # other sharded models and, on a GPU, whatever else is allocated
 
 
-def measure(engine: Engine, activations: int, compiled: bool) -> Resident:
+def measure(engine: Engine, activations: int) -> Resident:
     """`activations` are the bytes of this step that are still alive."""
     coordinator = engine.coordinator
     shards = _model_bytes(engine)
     state, step, existing = optimizers.footprint(engine.weights)
     other = 0
-    if compiled or len(coordinator.engines) > 1:
-        gc.collect()  # the compiler's example inputs, and dropped models, may linger in cycles
+    if len(coordinator.engines) > 1:
+        gc.collect()  # a model that was dropped lingers in reference cycles
     for each in list(coordinator.engines.values()):
         if each is not engine:
             trainable = [weight for weight in each.weights if weight.trainable]

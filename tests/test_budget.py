@@ -18,7 +18,7 @@ from tests.test_runtime import small_sgd, wide
 
 @pytest.fixture(scope="module")
 def ranks():
-    """Fresh processes, because what earlier tests left behind moves the measured peak."""
+    """Fresh processes, so that no model of an earlier test counts against a budget."""
     pool = Ranks(2)
     yield lambda _: pool
     pool.stop()
@@ -26,7 +26,7 @@ def ranks():
 
 @contextlib.contextmanager
 def allocator_peak(found):
-    """Appends the most bytes that torch's allocator held, beyond what it held at the start."""
+    """Appends the most bytes that torch's allocator held. On the CPU, only new ones count."""
     gc.collect()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -46,11 +46,11 @@ def allocator_peak(found):
 def measured(budget, microbatches, rows=(64,) * 5, kernels="eager"):
     """The peak from the first step on, and the forecast."""
     torch.manual_seed(0)
+    model = shard(models.Net(depth=6, width=256, hidden=1024), kernels, memory_budget=budget)
+    # Sharding stays outside, because the profiler misses what gloo's own threads free.
+    shards = sum(param.to_local().nbytes for param in model.parameters() if param.is_cpu)
     found = []
     with allocator_peak(found):
-        model = shard(models.Net(depth=6, width=256, hidden=1024), kernels, memory_budget=budget)
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()  # the test itself moved the whole model there
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         step = fsdpc.forward_backward(model, lambda model, x: model(x).square().mean())
         for count in rows:
@@ -61,7 +61,7 @@ def measured(budget, microbatches, rows=(64,) * 5, kernels="eager"):
                 model(batch).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-    return found[0], fsdpc.explain(model).peak_bytes
+    return shards + found[0], fsdpc.explain(model).peak_bytes
 
 
 def least_budget(microbatches):
