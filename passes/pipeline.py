@@ -17,6 +17,7 @@ from fsdpc.passes.ir.structure import ESSENTIAL, PENDING, pending
 from fsdpc.passes.transforms.apply_reshard_settings import ApplyReshardSettings
 from fsdpc.passes.transforms.assign_streams import AssignStreams
 from fsdpc.passes.transforms.bucket import Bucket
+from fsdpc.passes.transforms.gather_early import GatherEarly
 from fsdpc.passes.transforms.hoist_gathers import HoistGathers
 from fsdpc.passes.transforms.insert_all_gathers import InsertAllGathers
 from fsdpc.passes.transforms.insert_all_reduces import InsertAllReduces
@@ -48,6 +49,7 @@ PIPELINE: tuple[Pass, ...] = (
     InsertAllReduces(),
     ApplyReshardSettings(),
     InsertRecomputes(),
+    GatherEarly(),
     AssignStreams(),
     Verify(),
 )

@@ -60,18 +60,24 @@ def resident_buckets(step: Step) -> list[list[str]]:
     return [[w.fqn for w in weights_of(each)] for each in shards if settings_of(each).resident]
 
 
+def early_buckets(step: Step) -> list[list[str]]:
+    """The names of the weights that an optimizer's step gathers for the next call, in order."""
+    return [[w.fqn for w in weights_of(op.shard)] for op in step.find(AllGatherOp) if op.early]
+
+
 def load(
     source: str,
     weights: Mapping[str, Weight],
     path: Path | None = None,
     resident: Sequence[Sequence[str]] = (),
+    early: Sequence[Sequence[str]] = (),
 ) -> Program:
     """The program runs from a real file, so that tracebacks and debuggers can show it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     path = path or _scratch_folder() / f"step_{digest}.py"
     path.write_text(source, encoding="utf-8")
-    buckets = [[weights[name] for name in names] for names in resident]
-    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets)
+    stay, first = ([[weights[name] for name in names] for names in of] for of in (resident, early))
+    return Program(digest, runpy.run_path(str(path))["step"], weights, stay, first)
 
 
 @functools.cache

@@ -208,6 +208,7 @@ class StepCompiler:
             optimizer=resident.optimizer,
             optimizer_step=resident.optimizer_step,
             other=resident.other,
+            optimizer_seconds=trace.optimizer_seconds,
         )
 
     def _import(
@@ -254,7 +255,8 @@ class StepCompiler:
             title, count = type(self.model_state.model).__name__, costs.microbatches
             path = dump.plan(cause, stages, source, title, count)
         forecast = Forecast.of(step) if self.options.passes is PIPELINE else _forecast_again(step)
-        program = emitter.load(source, weights, path, emitter.resident_buckets(step))
+        resident, early = emitter.resident_buckets(step), emitter.early_buckets(step)
+        program = emitter.load(source, weights, path, resident, early)
         levels, links = layer_levels(step), link_uses(step)
         return Compiled(program, forecast, _decisions(step), lowering, levels, links)
 

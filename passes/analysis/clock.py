@@ -13,7 +13,9 @@ from fsdpc.passes.ir.dialect import (
     SiteOp,
     WaitOp,
     name_of,
+    weights_of,
 )
+from fsdpc.passes.ir.op import Op, Value
 
 
 class Span(NamedTuple):
@@ -34,12 +36,15 @@ class Clock(Observer):
         self.spans: list[Span] = []
         self.ends: dict[Flight, float] = {}
         self.busy = defaultdict[object, float](float)  # until when each link, stream and shard is
+        self.early: list[Flight] = []
+        self.written: set[Value] = set()
 
     def compute(self, kind: str, label: str, end: float) -> None:
         self.spans.append(Span("compute", kind, label, self.now, end))
         self.now = end
 
     def site(self, op: SiteOp, reads: list[Flight]) -> None:
+        self.written.update(op.writes)
         label = op.kind if op.layer is None else op.layer
         self.compute(op.kind, label, self.now + self.costs.at_size(op.seconds))
 
@@ -48,6 +53,12 @@ class Clock(Observer):
         self.compute(op.kind, op.layer, self.now + seconds)
 
     def start(self, flight: Flight) -> None:
+        if flight.early:
+            self.early.append(flight)
+        else:
+            self.send(flight)
+
+    def send(self, flight: Flight) -> None:
         op, costs, size = flight.op, self.costs, self.costs.sizes(flight.shard)
         stream, lane = op.stream or op.kind, op.copy_stream or "copy-out"
         queues: list[object] = [("stream", stream), "ranks"]
@@ -70,5 +81,26 @@ class Clock(Observer):
             self.spans.append(Span(lane, "copy", name_of(flight.shard), start, start + copy))
 
     def wait(self, op: WaitOp, flight: Flight) -> None:
+        self.reach(flight)
+
+    def reach(self, flight: Flight) -> None:
         if (end := self.ends.pop(flight, 0.0)) > self.now:
             self.compute("wait", f"{flight.op.kind} of {name_of(flight.shard)}", end)
+
+    def finish(self, end: Op) -> None:
+        """The optimizer updates the early buckets first, and at its end waits for their gathers.
+        Only that wait is added to `now`.
+        """
+        if not self.early:
+            return
+        costs, start = self.costs, self.now
+        trained = {weight for shard in self.written for weight in weights_of(shard)}
+        total = sum(costs.sizes(weight.result).gradient for weight in trained)
+        for flight in self.early:
+            self.now += costs.optimizer_seconds * costs.sizes(flight.shard).gradient / max(total, 1)
+            self.send(flight)
+        self.now = start
+        self.compute("optimizer", "optimizer", start + costs.optimizer_seconds)
+        for flight in self.early:
+            self.reach(flight)
+        self.now -= costs.optimizer_seconds

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fsdpc.passes.ir import dialect
 from fsdpc.passes.ir.dialect import (
+    AllGatherOp,
     Collective,
     ForwardOp,
     MicrobatchOp,
@@ -26,6 +27,7 @@ class Flight:
 
     op: Collective
     shard: Value
+    early: bool = False  # a gather that ran during the optimizer's step before this one
 
 
 class Observer:
@@ -74,7 +76,8 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
                     for each in observers:
                         each.site(op, [flights[value] for value in op.reads if value in flights])
                 case Collective():
-                    flights[op.result] = Flight(op, op.shard)
+                    early = isinstance(op, AllGatherOp) and op.early and op.result not in flights
+                    flights[op.result] = Flight(op, op.shard, early)
                     for each in observers:
                         each.start(flights[op.result])
                 case WaitOp():

@@ -33,6 +33,9 @@ class Memory(Observer):
         self.live = dict.fromkeys(MEMORY_KINDS, 0) | costs.resident
         self.live |= {ACTIVATIONS: self.other_calls, BUFFERS: self.lasting_buffers(step)}
         self.live[UNCHANGED] = resident_bytes(step)
+        # Early gathers hold their weights from the optimizer's step, which has their buffers too.
+        self.early = [costs.sizes(op.shard) for op in step.find(AllGatherOp) if op.early]
+        self.live[WEIGHTS] += sum(size.unsharded for size in self.early)
         if costs.holding:
             self.add_gradients({v for op in step.find(SiteOp) for v in op.writes}, True)
 
@@ -78,6 +81,8 @@ class Memory(Observer):
     def start(self, flight: Flight) -> None:
         size = self.costs.sizes(flight.shard)
         if isinstance(flight.op, AllGatherOp):
+            # One that did not run early runs here, so it keeps the room for its buffers.
+            self.live[WEIGHTS] -= size.unsharded * flight.early
             self.live[WEIGHTS] += size.unsharded + size.staged
             self.live[BUFFERS] += size.gather_buffer
             self.staged += size.staged
@@ -106,7 +111,9 @@ class Memory(Observer):
         for weight in self.unsent:  # a gradient that stays local gets its `.grad` now
             self.deliver(weight.result)
         self.sample(end, self)
-        if reduced:
+        if reduced or self.early:
             self.live[ACTIVATIONS] -= self.other_calls
             self.live |= {OPTIMIZER_STEP: self.costs.optimizer_step, BUFFERS: 0, UNSENT: 0}
+            self.live[WEIGHTS] += sum(size.unsharded for size in self.early)
+            self.live[BUFFERS] += sum(size.gather_buffer for size in self.early)
             self.sample(end, self)

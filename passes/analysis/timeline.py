@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Timeline:
-    """The optimizer's step is the last sample of memory, and takes no time here."""
+    """The optimizer's step is the last sample of memory, and its time is not in `seconds`."""
 
     spans: list[Span]
     memory: list[Sample]

@@ -28,6 +28,7 @@ class Verify:
     leak               every gathered weight is freed
     reduce-once        each gradient is in exactly one reduction
     recompute          what a forward drops is rebuilt once, from the weights of its backward
+    early              an early gather is the step's first of its weights, and comes from shards
     microbatches       each microbatch runs once, in order
     budget             live bytes never exceed the budget
 
@@ -77,6 +78,7 @@ class _Rules(Observer):
         self.sync, self.count, self.waiting, self.started = costs.sync, count, waiting, 0
         self.awaited: dict[Flight, bool] = {}  # a collective leaves once its memory is freed
         self.unsent: dict[dialect.WeightOp, None] = {}
+        self.gathered: dict[Value, None] = {}
         self.narrowed: dict[Value, int | None] = {}  # the `ranks` of each shard's last reshard
         self.partial: dict[Value, None] = {}  # reduce-scattered, but not summed over replicas
         self.needed: dict[SiteOp, dialect.ForwardOp] = {}  # backwards whose forward has dropped
@@ -140,6 +142,9 @@ class _Rules(Observer):
     def start(self, flight: Flight) -> None:
         op, shard, name = flight.op, flight.shard, name_of(flight.shard)
         if isinstance(op, AllGatherOp):
+            if flight.early:
+                self.check_early(op)
+            self.gathered[shard] = None
             if settings_of(shard).resident and not (op.retained or self.waiting):
                 raise BrokenRule("leak", op, f"gathers {name}, which is resident, a second time")
             if op.ranks not in (self.narrowed.pop(shard, None), None):
@@ -157,6 +162,13 @@ class _Rules(Observer):
         if op.stream is None and "assign-streams" not in self.waiting:
             raise BrokenRule("stream-race", op, "names no stream; run assign-streams")
         self.awaited[flight] = False
+
+    def check_early(self, op: AllGatherOp) -> None:
+        weights, name = dialect.weights_of(op.shard), name_of(op.shard)
+        if not {w for each in self.gathered for w in dialect.weights_of(each)}.isdisjoint(weights):
+            raise BrokenRule("early", op, f"is not the step's first gather of {name}")
+        if op.retained or op.ranks or weights[0].parts > 1 or weights[0].offloaded_bytes:
+            raise BrokenRule("early", op, f"cannot gather {name} in the optimizer's step")
 
     def wait(self, op: dialect.WaitOp, flight: Flight) -> None:
         if self.awaited.get(flight, True):

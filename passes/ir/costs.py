@@ -120,6 +120,7 @@ class Costs(Record, Link):
     optimizer: Count = 0
     optimizer_step: Count = 0
     other: Count = 0
+    optimizer_seconds: Amount = 0.0  # of its step, or 0 if no gather can run behind that
 
     @classmethod
     def of(cls, step: Step) -> Self:

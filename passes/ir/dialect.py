@@ -115,6 +115,7 @@ class AllGatherOp(Collective, name="fsdp.all_gather"):
     urgent: bool = False  # start before the reductions in the same place
     ranks: Positive | None = None  # gather the parts that a reshard to this many ranks left
     retained: bool = False  # the previous step left the weights unsharded
+    early: bool = False  # its first run is in the optimizer's step before, if all ranks take one
 
 
 class ReduceScatterOp(Collective, name="fsdp.reduce_scatter"):

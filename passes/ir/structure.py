@@ -25,7 +25,7 @@ ESSENTIAL = (
     "assign-streams",
 )
 # These become arguments of the emitted calls, so they must be on an op that takes them.
-ARGUMENTS = ("ranks", "retain", "retained", "stream", "copy_stream", "level")
+ARGUMENTS = ("ranks", "retain", "retained", "stream", "copy_stream", "level", "early")
 
 
 def pending(step: Step) -> list[str]:

@@ -71,10 +71,10 @@ def each_key(merge: Merge) -> Merge:
 
 
 class Channel:
-    """`group` is a gloo group that nothing else uses, or None if no other rank exists."""
+    """`group` is a gloo group whose `tag` nothing else uses, or None if no other rank exists."""
 
-    def __init__(self, group: dist.ProcessGroup | None, size: int) -> None:
-        self.group, self.size = group, size
+    def __init__(self, group: dist.ProcessGroup | None, size: int, tag: int = 0) -> None:
+        self.group, self.size, self.tag = group, size, tag
         self.rank = rank = 0 if group is None else group.rank()
         self.parent = (rank - 1) // FAN_OUT
         self.children = range(FAN_OUT * rank + 1, min(FAN_OUT * (rank + 1) + 1, size))
@@ -134,12 +134,12 @@ class Channel:
             text, form = zlib.compress(text), _COMPRESSED
         data = (bytes([form]) + len(text).to_bytes(_HEADER_BYTES - 1) + text).ljust(FRAME_BYTES)
         pieces = [_tensor(bytearray(p)) for p in (data[:FRAME_BYTES], data[FRAME_BYTES:]) if p]
-        return [self.group.send([piece], peer, 0) for peer in peers for piece in pieces]
+        return [self.group.send([piece], peer, self.tag) for peer in peers for piece in pieces]
 
     def _receive(self, peer: int) -> bytes:
         def take(size: int) -> bytearray:
             assert self.group is not None
-            self.group.recv([_tensor(data := bytearray(size))], peer, 0).wait()
+            self.group.recv([_tensor(data := bytearray(size))], peer, self.tag).wait()
             return data
 
         data = take(FRAME_BYTES)

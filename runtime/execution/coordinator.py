@@ -16,6 +16,7 @@ import torch
 from fsdpc.runtime.comm import agreement
 from fsdpc.runtime.comm.agreement import OPEN, REQUEST, Agreed, Post, Round, Subject
 from fsdpc.runtime.comm.backlog import Backlog
+from fsdpc.runtime.comm.ballots import Ballots
 from fsdpc.runtime.comm.channel import Merge, each_field, first, if_equal
 from fsdpc.runtime.comm.communicator import Peers
 from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
@@ -99,6 +100,7 @@ class Coordinator(Generic[P]):
         self.backlog = Backlog()
         self.predictions = Predictions()
         self.steps = OptimizerSteps()
+        self.ballots = Ballots(peers.channel)
         self.staleness = Staleness()
         self.missed: Missed | None = None
         self.retries = peers.platform.allocator_retries()
@@ -119,6 +121,7 @@ class Coordinator(Generic[P]):
     def agree(self, kind: str, subject: Subject, detail: Any = None, merge: Merge = first) -> Any:
         """See Note [Agreements]."""
         self.end_suspended()
+        self.ballots.abstain()
         if self.failure is not None:
             raise PeerFailed(f"The ranks are out of step since {self.failure}. Restart the job.")
         with self.iteration.paused() if self.iteration is not None else contextlib.nullcontext():
@@ -244,6 +247,7 @@ class Coordinator(Generic[P]):
 
     def open(self, subject: Subject, detail: Any, merge: Merge, backward: bool) -> Scope[P]:
         self.end_suspended()
+        self.ballots.abstain()
         post, prediction = Post(OPEN, 0, subject, detail, merge), self.predictions.next()
         scope = Scope[P](subject, detail, backward)
         if self.missed is not None and self.missed.prediction.subject == subject:

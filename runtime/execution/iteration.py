@@ -85,6 +85,7 @@ class Iteration:
         self.borrowed: dict[Weight, Tensor] = {}  # by the backward site that is computing
         self.borrower: object = None  # a call that has all of its saved weights in `borrowed`
         self.kept: dict[Weight, Copies] = {}  # by `reshard_after_forward=False`, with no program
+        self.early: dict[Weight, Gather] = {}  # for its program; see Note [Early gathers]
         self.reads_residents = False  # outside its program too; see Note [Residents]
         self.reduces_at_close = False  # and not after each layer, where it has no program
         self.room = self.holds = 0  # as its `Choice` has them
@@ -136,6 +137,7 @@ class Iteration:
         coordinator = self.coordinator
         receive, residents = coordinator.gradients.receive, coordinator.residents
         machine = Machine(program, receive, coordinator.backlog, residents=residents)
+        machine.early, self.early = self.early, {}
         self.cursor = Cursor(machine, count, until, coordinator.give_up)
         self.cursor.advance()
         return self.cursor
@@ -295,9 +297,6 @@ class Iteration:
             return iteration
         return self
 
-    def _is_predictable(self, key: PlanKey) -> bool:
-        return is_predictable(key.constraints) and not self.params.is_partitioned
-
     def start_backward(self, selective: bool) -> None:
         coordinator = self.coordinator
         subject = {"what": "a backward", "only_some_inputs": selective}
@@ -323,12 +322,12 @@ class Iteration:
         if self.program is None or not (follows and merged and merged[0]):
             self.cursor = None
         else:
-            _, all_suspended, all_intact, is_last = merged
+            (_, all_suspended, all_intact, is_last), key = merged, self.plan_key
             if not all_intact:  # so that every rank lacks the same ones
                 coordinator.residents.drop(self.residents)
             if not (all_suspended and all_intact):
                 self.start_program(1, LOSS).skip_forward()
-            elif opens and is_last and self.plan_key and self._is_predictable(self.plan_key):
+            elif opens and is_last and key and is_predictable(self.params, key.constraints):
                 coordinator.predict(self.params.id, self.program)
             assert self.cursor is not None
             self.cursor.until = END

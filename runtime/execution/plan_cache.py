@@ -71,6 +71,9 @@ class Planner(Protocol):
 
     def resident(self, activations: int) -> Resident: ...
 
+    def hiding_seconds(self) -> float:
+        """How long the optimizer's step takes, if gathers can run behind it, and else 0."""
+
     def spare(self, generating: bool) -> int:
         """The bytes that residents may take in a call that nobody has measured."""
 
@@ -190,9 +193,18 @@ class PlanCache:
             return None
         sample = stopwatch.trace()
         seconds = None if stopwatch.compiled else self.timing.add(sample, self.trace)
-        return Report(seconds=seconds) if seconds else None
+        # The optimizer's first time is sent at once, and its typical one with those of the sites.
+        is_due = seconds or not self.trace.optimizer_seconds
+        trains = any(site.writes for site in self.trace.sites)
+        optimizer = self.planner.hiding_seconds() if is_due and trains else None
+        return Report(seconds=seconds, optimizer=optimizer) if seconds or optimizer else None
 
     def learn(self, report: Report) -> None:
+        if self.trace is not None and report.optimizer is not None:
+            self.trace.optimizer_seconds = report.optimizer
+            if not report.seconds:
+                self.drop_plans("The optimizer's step was timed.")
+                self.plan(self.key)
         if self.trace is not None and report.seconds:
             self.timing.apply(report.seconds, self.trace)
             self.drop_plans("The layers were timed over several steps.")

@@ -34,6 +34,7 @@ from fsdpc.runtime.comm.errors import PeerFailed
 from fsdpc.runtime.execution.program import END, Cursor, Machine, Program
 from fsdpc.runtime.params.collectives import Reduction
 from fsdpc.runtime.params.group import Settings
+from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.trace import LOSS
 
@@ -53,9 +54,11 @@ class Prediction:
         return (post.subject, post.detail) == (self.subject, self.detail)
 
 
-def is_predictable(settings: Settings) -> bool:
-    """A rank cannot sit out a program that needs what an earlier scope left on it."""
-    return not any(
+def is_predictable(params: ParamSet, settings: Settings) -> bool:
+    """A rank cannot sit out a program that needs what an earlier scope left on it. Nor can it that
+    of a partitioned model, as it would be missing from the layers' own collectives.
+    """
+    return not params.is_partitioned and not any(
         each.keys() & {"reshard_to", "retain", "retained"}
         or ("all_reduce" in each and "sync" not in each)
         for each in (dict(items) for _, items in settings)

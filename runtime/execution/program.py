@@ -38,6 +38,7 @@ class Program:
     step: Callable[[Machine, int], Iterator[Stop]]
     weights: Mapping[str, Weight]
     resident: Sequence[Bucket] = ()  # that stay unsharded between calls, in the order of use
+    early: Sequence[Bucket] = ()  # that an optimizer's step may gather; see Note [Early gathers]
     buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
 
     @cached_property
@@ -64,6 +65,7 @@ class Machine:
         self.microbatches: deque[int] = deque()
         self.dry = False  # pass over ops without running them
         self.residents = residents
+        self.early: dict[Weight, Gather] = {}  # that have run, by their first weight
         self.missing: dict[Weight, Bucket] = {}  # by the first weight of their bucket
         for bucket in program.resident if residents else ():
             if missing := [weight for weight in bucket if weight.resident is None]:
@@ -79,8 +81,16 @@ class Machine:
         return self.program.buckets[names]
 
     def all_gather(
-        self, bucket: Bucket, ranks: int = 0, retained: bool = False, **streams: str
+        self,
+        bucket: Bucket,
+        ranks: int = 0,
+        retained: bool = False,
+        early: bool = False,
+        **streams: str,
     ) -> Gather:
+        if early and (finished := self.early.pop(bucket[0], None)):
+            self.live[finished] = None
+            return finished
         if bucket[0] in self.program.resident_weights:
             self.live[stand_in := ResidentGather(bucket, **streams)] = None
             return stand_in

@@ -19,6 +19,7 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
 from fsdpc.runtime.execution.predictions import is_predictable
+from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.saved import SavedTensors
 from fsdpc.runtime.execution.scopes import closing, open_scope
 from fsdpc.runtime.params.group import Settings, with_retained
@@ -76,6 +77,11 @@ class Scheduler:
         self.memory_cap = 1 << 62  # lowers an automatic budget, once memory has run short
         # The latest training call's residents, and its room for others.
         self.training: tuple[frozenset[Weight], int] | None = None
+        # The first training call after an optimizer's step, and its number of microbatches. The
+        # next step gathers for one like it; see Note [Early gathers].
+        self.first_call: tuple[PlanCache, PlanKey, int] | None = None
+        self.has_stepped = True  # since that call
+        self.untaken = 0  # steps that were to gather early, since a call last took the copies
 
     def plan_cache(self, kind: str) -> PlanCache:
         if kind not in self.plan_caches:
@@ -85,8 +91,16 @@ class Scheduler:
 
     def forget_plans(self) -> None:
         self.plan_caches.clear()
-        self.latest = None
+        self.latest = self.first_call = None
         self.coordinator.predictions.clear()
+
+    def first_plan(self) -> tuple[Program, int] | None:
+        """The program for a call like `first_call`, if it has one, and the bytes that it leaves."""
+        if self.first_call is None:
+            return None
+        cache, key, count = self.first_call
+        plan = cache.plans.get(key)
+        return None if plan is None else (plan.program(count), plan.room())
 
     def can_hold_gradients(self) -> bool:
         """Whether there is room for all unsharded gradients, on all ranks or on none."""
@@ -145,6 +159,11 @@ class Scheduler:
                 self.latest = cache
             iteration = Iteration(params, coordinator, cache, choice.program)
             iteration.reads_residents = coordinator.residents.compared
+            if grad and self.has_stepped:
+                self._note_first_call(cache, choice.program)
+            if scope.awaited and choice.program is not None:
+                iteration.early = coordinator.residents.hand_over(choice.program.early)
+                self.untaken *= not iteration.early
             if scope.joint:
                 self._share_room(iteration, cache, choice, merged.beside)
             if everyone:
@@ -180,6 +199,11 @@ class Scheduler:
             for group in staying:
                 group.reshard_after_backward = True
             self.params.end_call()
+
+    def _note_first_call(self, cache: PlanCache, program: Program | None) -> None:
+        self.first_call, self.has_stepped = (cache, cache.key, cache.count), False
+        wanted_by = self.coordinator.ballots.wanted_by
+        (wanted_by.add if program and program.early else wanted_by.discard)(self.params)
 
     def _beside(self, cache: PlanCache) -> int:
         """What other kinds of call hold at their loss, or else may need while this one is at its
@@ -249,9 +273,7 @@ class Scheduler:
         fits = all(map(operator.le, own[:4], merged[:4]))
         if not coordinator.follows(choice.program if fits else None):
             return Choice(profile=choice.profile)
-        is_plain = merged[4:7] == (1, None, 0) and is_predictable(constraints)
-        # A rank that sat a program out would be missing from the layers' own collectives.
-        is_plain &= not self.params.is_partitioned
+        is_plain = merged[4:7] == (1, None, 0) and is_predictable(self.params, constraints)
         if choice.program and is_plain and not choice.program.resident:
             coordinator.predict(self.params.id, choice.program)
         return choice

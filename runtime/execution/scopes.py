@@ -31,6 +31,7 @@ class Closing(NamedTuple):
     reports: dict[str, Any]
     steps: int | None = 0  # the optimizer steps' digest, or None if the ranks differ
     stale: Sequence[int] = ()  # ids of weights whose copies some rank found stale
+    ballot: int = 0  # 1 if all ranks open one; see Note [Ballots]
 
 
 def _merge_errors(a: Any, b: Any) -> list[Any]:
@@ -38,7 +39,9 @@ def _merge_errors(a: Any, b: Any) -> list[Any]:
 
 
 _merge_closings = each_field(
-    optional(_merge_errors), merge_flags, merge_reports, if_equal, lambda a, b: sorted({*a, *b})
+    *(optional(_merge_errors), merge_flags, merge_reports, if_equal),
+    lambda a, b: sorted({*a, *b}),
+    min,
 )
 
 
@@ -98,6 +101,8 @@ def close_scope(coordinator: Coordinator[P], error: BaseException | None = None)
         own = error
         if scope.joint and (error is None or coordinator.failure is None):
             merged, own = _agree_to_close(coordinator, error)
+        if merged.ballot:
+            coordinator.ballots.open()
         if error is None and own is not None:
             raise own
         if error is None and merged.error is not None:
@@ -206,7 +211,10 @@ def _post(coordinator: Coordinator[P], error: BaseException | None) -> Closing:
     reports: dict[str, Any] = functools.reduce(merge_reports, tables, {})
     failure = error and [Ranks(1, [peers.channel.rank]), f"{type(error).__name__}: {error!s:.300}"]
     steps, stale = coordinator.steps.digest(), sorted(coordinator.staleness.stale)
-    own = Closing(failure, coordinator.gradients.flags(), reports, steps, stale)
+    gradients = coordinator.gradients
+    may_step = gradients.scope.touched and not gradients.scope.no_sync and error is None
+    ballot = int(may_step and len(coordinator.scopes) == 1 and bool(coordinator.ballots.wanted_by))
+    own = Closing(failure, gradients.flags(), reports, steps, stale, ballot)
     return Closing(*coordinator.agree(CLOSE, scope.subject, own, _merge_closings).detail)
 
 

@@ -7,7 +7,7 @@ import functools
 import statistics
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ from fsdpc.runtime.execution.unit_call import read_unplanned
 from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import materialise, memory, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
+from fsdpc.runtime.model.optimizers.early import may_gain
 from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.meshes import Link
@@ -85,6 +86,7 @@ class ModelState:
         self.losses: dict[object, int] = {}
         self.optimizer_event: Any = None
         self.optimizer_spans: dict[int, deque[tuple[Any, Any]]] = {}  # of the latest steps
+        self.twinned: int | None = None  # the id of the latest optimizer, if a twin took its step
         self.refreshed_in: weakref.ref[Any] | None = None  # a scope
         self.registrations = -1
         self.warned: set[tuple[str, int]] = set()
@@ -238,6 +240,10 @@ class ModelState:
         shared = max(coordinator.residents.bytes(), sum(each.holding() for each in waiting))
         return memory.measure(self, coordinator.models, self.peers.platform, activations + shared)
 
+    def hiding_seconds(self) -> float:
+        spans = self.optimizer_spans.get(self.twinned or 0)
+        return self._typical_seconds(spans) if spans and may_gain(self.params) else 0.0
+
     def spare(self, generating: bool) -> int:
         return self.compiler.spare(self.resident(0), generating)
 
@@ -283,6 +289,7 @@ class ModelState:
 
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None:
         self.coordinator.end_suspended()
+        self.scheduler.has_stepped = True
         self.drop_kept_weights()
         self.params.reshard()
         if (residents := self.coordinator.residents).held:
@@ -299,10 +306,10 @@ class ModelState:
             tape.marked.append(("compute", "optimizer", type(optimizer).__name__, *spans[-1]))
 
     def optimizer_seconds(self) -> float:
-        return sum(
-            statistics.median_low(self.peers.streams.seconds(*span) for span in spans)
-            for spans in self.optimizer_spans.values()
-        )
+        return sum(map(self._typical_seconds, self.optimizer_spans.values()))
+
+    def _typical_seconds(self, spans: Iterable[tuple[Any, Any]]) -> float:
+        return statistics.median_low(self.peers.streams.seconds(*span) for span in spans)
 
 
 @compat.untraced

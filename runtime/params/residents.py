@@ -8,6 +8,9 @@ the program comes to them. A forward that reads residents therefore waits for it
 
 To drop a resident costs one gather, which a plan without it would have made anyway. So no plan
 leaves room for the residents of other calls. They give way when it starts.
+
+The weights that an optimizer's step gathers for the next call are held here too, until that call;
+see Note [Early gathers].
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.collectives import Gather
+from fsdpc.runtime.params.collectives import Bucket, Gather
 from fsdpc.runtime.params.weight import Copies, Weight
 
 
@@ -42,9 +45,27 @@ class Residents:
         # A copy made in inference mode could not serve a later call that trains.
         with torch.inference_mode(False), torch.no_grad():
             gather.start()
+        self.keep(gather)
+
+    def keep(self, gather: Gather) -> None:
         with compat.no_torch_function():
             for weight in gather.bucket:
                 weight.resident, self.held[weight] = gather, weakref.ref(compat.local(weight.param))
+
+    def hand_over(self, buckets: Iterable[Bucket]) -> dict[Weight, Gather]:
+        """Finished gathers, by their first weight, of the buckets that are all here. Those
+        copies are residents no more. The ranks have just compared them.
+        """
+        found = {}
+        for bucket in buckets:
+            sources = {weight: weight.resident for weight in bucket if weight.resident is not None}
+            if len(sources) == len(bucket):
+                gather = found[bucket[0]] = Gather(bucket, "gather")
+                gather.tensors = {weight: each.tensors[weight] for weight, each in sources.items()}
+                gather.stamps = {weight: each.stamps[weight] for weight, each in sources.items()}
+                gather.launched = True
+                self.drop(bucket)
+        return found
 
     def drop(self, weights: Iterable[Weight]) -> None:
         for weight in weights:

@@ -19,6 +19,7 @@ class Report(NamedTuple):
     seconds: dict[str, float] | None = None  # of each site, over several steps
     crowded: bool = False  # the allocator ran short
     saved: int = 0  # bytes that a forward saved, if far more than planned for
+    optimizer: float | None = None  # seconds of its step that gathers can hide behind
 
 
 def _join_traces(a: Any, b: Any) -> Any:
@@ -39,5 +40,6 @@ merge_reports = each_key(
         optional(each_key(max)),
         max,
         max,
+        optional(min),
     )
 )

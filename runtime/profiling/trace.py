@@ -98,6 +98,7 @@ class Trace:
     sites: list[Site]
     size: Size
     growth: float = 1.0  # the work to plan for, over the work that was measured
+    optimizer_seconds: float = 0.0  # that gathers can hide behind, once a step of it has been timed
 
     @property
     def saved(self) -> int:
@@ -111,7 +112,8 @@ class Trace:
         for tag, start, end, other_start, other_end in matcher.get_opcodes():
             mine, theirs = self.sites[start:end], other.sites[other_start:other_end]
             sites += map(Site.join, mine, theirs) if tag == "equal" else mine + theirs
-        return Trace(_around_one_loss(sites), self.size.union(other.size))
+        size, seconds = self.size.union(other.size), self.optimizer_seconds
+        return Trace(_around_one_loss(sites), size, optimizer_seconds=seconds)
 
     def without_head(self) -> Trace:
         """Less the memory of the sites around the loss, and of the outputs that the script held.
@@ -131,7 +133,7 @@ class Trace:
         return replace(self, sites=sites)
 
     def untimed(self) -> Trace:
-        return Trace([replace(site, seconds=0.0) for site in self.sites], self.size)
+        return replace(self, sites=[replace(site, seconds=0.0) for site in self.sites], growth=1.0)
 
     def to_json(self) -> Any:
         sites = [

@@ -13,6 +13,7 @@ from tests.support import ir
 from tests.support.mutations import imported
 
 OPTIONAL = "bucket peel keep-weights hoist-gathers sink-reduce-scatters prefetch overlap-reductions"
+OPTIONAL += " gather-early"
 
 
 def lowered(*edits, microbatches=1):

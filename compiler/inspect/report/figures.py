@@ -45,11 +45,13 @@ class Figures:
 
 
 def totals(spans: Sequence[Span]) -> dict[str, float]:
-    """Seconds by kind, and as "step" the time until all but the optimizer has ended."""
+    """Seconds by kind, and as "step" the time until all has ended, less the optimizer's."""
     result = defaultdict[str, float](float)
     for span in spans:
         result[span.kind] += span.end - span.start
-    result["step"] = max((span.end for span in spans if span.kind != "optimizer"), default=0.0)
+    end = max((span.end for span in spans if span.kind != "optimizer"), default=0.0)
+    overlaps = (min(span.end, end) - span.start for span in spans if span.kind == "optimizer")
+    result["step"] = end - sum(max(each, 0.0) for each in overlaps)
     return result
 
 

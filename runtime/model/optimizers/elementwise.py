@@ -7,6 +7,7 @@ go in small groups, so a group's temporaries are small, and on a CPU its data st
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, optim
@@ -17,6 +18,7 @@ from fsdpc.runtime import compat
 # These update their state in place, so the real optimizer's state follows the twin's.
 _ELEMENTWISE = (optim.Adam, optim.AdamW, optim.SGD)
 _GROUP_BYTES = {"cpu": 1 << 20, "cuda": 1 << 30}
+_SOURCES = "fsdpc_sources"  # in a twin's group: the parameter that each of its shards is of
 
 
 class _Unsuitable(Exception):
@@ -30,13 +32,32 @@ def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer | None:
     """
     if type(optimizer) not in _ELEMENTWISE or compat.has_step_hooks(optimizer):
         return None
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
+    twin = _like(optimizer, state=defaultdict(dict))
     try:
         for group in optimizer.param_groups:
             _add_group(twin, group, optimizer.state)
     except _Unsuitable:
         return None
+    return twin
+
+
+def in_parts(twin: optim.Optimizer, first: Sequence[Sequence[Tensor]]) -> list[optim.Optimizer]:
+    """A twin for each of these lists of parameters, and one for the rest. `twin` is left none."""
+    places = {id(param): place for place, params in enumerate(first) for param in params}
+    parts = [_like(twin) for _ in range(len(first) + 1)]
+    for group in twin.param_groups:
+        members = defaultdict(list)
+        for own, param in zip(group["params"], group[_SOURCES], strict=True):
+            members[places.get(id(param), -1)].append(own)
+        for place, params in members.items():
+            parts[place].param_groups.append({**group, "params": params})
+    twin.param_groups = []
+    return parts
+
+
+def _like(optimizer: optim.Optimizer, **changes: Any) -> optim.Optimizer:
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=[], **changes)
     return twin
 
 
@@ -61,9 +82,10 @@ def _add_group(twin: optim.Optimizer, group: dict[str, Any], states: dict[Any, A
             state = {k: v if k == "step" else _shard(v, placements) for k, v in state.items()}
         twin.state[own] = state
         if room <= 0:
-            twin.param_groups.append({**group, "params": []})
+            twin.param_groups.append({**group, "params": [], _SOURCES: []})
             room = _GROUP_BYTES["cpu" if own.is_cpu else "cuda"]
         twin.param_groups[-1]["params"].append(own)
+        twin.param_groups[-1][_SOURCES].append(param)
         room -= own.nbytes
 
 

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.execution.coordinator import Coordinator
+from fsdpc.runtime.execution.scheduler import Scheduler
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of, check_possible, stand_in
+from fsdpc.runtime.model.optimizers.early import step_and_gather
 from fsdpc.runtime.model.optimizers.elementwise import local_twin
 from fsdpc.runtime.model.optimizers.saving import complete_state_dicts, take_stray_values
 from fsdpc.runtime.model.optimizers.shards import Entry, as_weight_is
@@ -26,9 +28,11 @@ from fsdpc.runtime.tensors.stepping import run_closure
 
 
 class _Coordinated(Protocol):
-    """A parameter's owner, as the count of steps knows it."""
+    """A parameter's owner, as the count of steps and the early gathers know it."""
 
     coordinator: Coordinator[Any]
+    scheduler: Scheduler
+    twinned: int | None
 
 
 class _Seen:
@@ -116,15 +120,28 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any, eager: bool) -> Any:
     for owner in filter(None, map(owner_of, {w.model: w for w in weights}.values())):
         owner.before_optimizer_step(weights)
     watch_steps().stepping[optimizer] = (weights, weights[0].comm.streams.mark())
+    changed, twin = _arguments(optimizer, weights, args, kwargs, eager)
+    if (first := owner_of(weights[0])) is not None:
+        model, end = cast(_Coordinated, first), functools.partial(_after_step, optimizer)
+        model.twinned = None if twin is None else id(optimizer)
+        # If it takes the step, torch goes on with a twin that has nothing left to do.
+        step_and_gather(model.scheduler, weights, twin, end)
+    return changed
+
+
+def _arguments(
+    optimizer: Optimizer, weights: list[Weight], args: Any, kwargs: Any, eager: bool
+) -> tuple[Any, Optimizer | None]:
+    """Those for the step if they change, and the twin among them."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if (algorithm := algorithm_of(optimizer)) is not None:
         others = {name: value for name, value in kwargs.items() if name != "closure"}
-        return (*stand_in(optimizer, algorithm, closure), *args[2:]), others
+        return ((*stand_in(optimizer, algorithm, closure), *args[2:]), others), None
     if callable(closure):
         marked = functools.partial(run_closure, closure)
         if len(args) > 1:
-            return (args[0], marked, *args[2:]), kwargs
-        return args, {**kwargs, "closure": marked}
+            return ((args[0], marked, *args[2:]), kwargs), None
+        return (args, {**kwargs, "closure": marked}), None
     # torch picks its fast paths, and its foreach kernels, by a parameter's exact type. Other
     # people's code, in a closure or an optimizer, may need what our subclass adds.
     stock = type(optimizer).__module__.startswith("torch.optim.") and not any(
@@ -134,7 +151,7 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any, eager: bool) -> Any:
         weight.param.__class__ = DTensor
     with compat.no_torch_function():
         twin = local_twin(optimizer) if stock and eager else None
-    return None if twin is None else ((twin, *args[1:]), kwargs)
+    return None if twin is None else ((twin, *args[1:]), kwargs), twin
 
 
 @torch.compiler.disable

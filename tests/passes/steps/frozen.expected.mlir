@@ -339,6 +339,8 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
   }
 }
 // -----
+// After gather-early: no change.
+// -----
 // After assign-streams:
 module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}} {
   func.func @step(%arg0: index) {

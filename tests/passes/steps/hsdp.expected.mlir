@@ -356,6 +356,8 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
   }
 }
 // -----
+// After gather-early: no change.
+// -----
 // After assign-streams:
 module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}} {
   func.func @step(%arg0: index) {

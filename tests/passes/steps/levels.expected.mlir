@@ -307,6 +307,8 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
   }
 }
 // -----
+// After gather-early: no change.
+// -----
 // After assign-streams:
 module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}} {
   func.func @step(%arg0: index) {

@@ -306,6 +306,8 @@ module attributes {fsdp.costs = {budget = 650 : i64, copy_seconds_per_byte = 3.0
   }
 }
 // -----
+// After gather-early: no change.
+// -----
 // After assign-streams:
 module attributes {fsdp.costs = {budget = 650 : i64, copy_seconds_per_byte = 3.000000e-02 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 650 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 500 : i64, seconds = "0.0 + 9.5*M", wire = "0 + 400*M"}} {
   func.func @step(%arg0: index) {

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fsdpc
 from fsdpc.runtime.comm.startup import gloo_setup, process_groups, teardown, world
+from fsdpc.runtime.model.interceptor import model_state_for
 
 CPU = torch.device("cpu")
 
@@ -105,6 +106,26 @@ def fail(how, owner="fsdpc"):
     if torch.cuda.is_available():
         dist.all_reduce(torch.ones(1, device="cuda"))  # a kernel that waits for rank 1
     model(torch.ones(2, 4, device=model.weight.device)).sum().backward()
+
+
+def end_with_early_gathers(last):
+    """The ranks end right after a step that gathers, or after a backward, with a ballot open."""
+
+    def all_early(step):
+        for gather, _ in step.gathers():
+            gather.early = True
+
+    options = {"passes": ["-gather-early", all_early]}
+    model = torch.compile(nn.Linear(4, 6, bias=False), backend="fsdpc", options=options)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+    assert model_state_for(model).coordinator.residents.held
+    if last == "backward":
+        model(torch.ones(2, 4)).sum().backward()
+    if dist.get_rank():
+        dist.destroy_process_group()
 
 
 def exit_with_a_stuck_kernel():

@@ -95,6 +95,12 @@ def test_a_failing_rank_exits_and_its_peer_follows(launcher, tmp_path, how, owne
     assert "PeerFailed" in logs[0]
 
 
+@pytest.mark.parametrize("last", ["step", "backward"])
+def test_a_clean_exit_with_early_gathers(launcher, tmp_path, last):
+    statuses, logs = launcher.run(tmp_path, scripts.end_with_early_gathers, last, envs=job(2))
+    assert statuses == [0, 0] and "Traceback" not in "".join(logs), logs
+
+
 def torchrun(size, *args):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "-m", scripts.__name__]
