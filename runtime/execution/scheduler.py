@@ -274,8 +274,11 @@ class Scheduler:
         if not coordinator.follows(choice.program if fits else None):
             return Choice(profile=choice.profile)
         is_plain = merged[4:7] == (1, None, 0) and is_predictable(self.params, constraints)
-        if choice.program and is_plain and not choice.program.resident:
-            coordinator.predict(self.params.id, choice.program)
+        if (program := choice.program) is None or not is_plain:
+            return choice
+        # The ranks compare their copies before they read any, so for that they must wait.
+        if not (program.resident or (program.early and merged.residents != 0)):
+            coordinator.predict(self.params.id, program)
         return choice
 
     def learn(self, kind: str, report: Report, failed: bool) -> None:

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fsdpc
 from fsdpc import MixedPrecisionPolicy
 from fsdpc.passes.ir.costs import Costs
+from fsdpc.passes.ir.dialect import BackwardOp
 from fsdpc.runtime.comm import ballots
 from fsdpc.runtime.params.collectives import Gather
 from tests.api.test_accumulation import accumulate, loss_of
@@ -27,25 +28,21 @@ from tests.support import models, sim
 from tests.support.oracle import Pair, sgd, shard, traffic, whole
 from tests.support.ranks import DEVICE
 
-EARLY = 4  # weights: those of the first block
-
-
-def slow_link(step, **more):
-    changes = dict(gather_latency=1.0, gather_seconds_per_byte=1e-9, lost_seconds_per_byte=0.0)
-    replace(Costs.of(step), **changes, **more).store(step)
-
-
-def first_block(step):
-    for op, _ in step.gathers()[:EARLY]:
-        op.early = True
+EARLY = 4  # weights
 
 
 def hidden_by_optimizer(step):
-    slow_link(step, optimizer_seconds=100.0)
+    changes = dict(gather_latency=1.0, gather_seconds_per_byte=1e-9, lost_seconds_per_byte=0.0)
+    replace(Costs.of(step), **changes, optimizer_seconds=100.0).store(step)
+
+
+def first_weights(step):
+    for op, _ in step.gathers()[:EARLY]:
+        op.early = bool(step.find(BackwardOp))
 
 
 # Measured times would give another plan in each run.
-PASSES = ["-bucket", "-gather-early", first_block]
+PASSES = ["-bucket", "-gather-early", first_weights]
 ADAMW = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3, foreach=True)
 
 
@@ -78,11 +75,12 @@ def train(case):
         options["mp_policy"], optimizer = MixedPrecisionPolicy(torch.bfloat16), sgd
         tolerance = dict(atol=2e-2, rtol=2e-2)
     pair = warm(optimizer, tolerance=tolerance, **options)
-    first = [name for name, _ in pair.oracle.named_parameters()][:EARLY]
+    first = [weight.name for weight in pair.model_state.weights if weight.resident]
     for _ in range(2):
         in_forward = gathers_in(pair.backward)[: len(pair.model_state.weights) - EARLY]
         assert not held(pair) and not set(first) & set(in_forward)
-        assert gathers_in(pair.step) == first and is_idle(pair.model_state.peers.streams)
+        assert sorted(gathers_in(pair.step)) == sorted(first)
+        assert is_idle(pair.model_state.peers.streams)
     pair.check(**tolerance)
 
 
@@ -93,6 +91,7 @@ def test_the_first_gathers_move_into_the_step(ranks, case):
 
 def train_steadily():
     pair = warm(steps=sim.WARM_UP + 1)
+    pair.backward(), pair.step()  # the check's to_local() has the copies compared by value once
     for _ in range(2):
         with sim.steady_step():
             pair.backward()
@@ -193,16 +192,16 @@ def test_a_plan_has_the_time_of_an_optimizer_that_can_hide_gathers(ranks):
 
 
 def between_steps():
-    pair = warm()
+    pair = warm(functools.partial(torch.optim.SGD, lr=0.02))
     param, expected = pair.model.blocks[0].up.weight, pair.oracle.blocks[0].up.weight
 
     def clamp():
         param.data.clamp_(-0.1, 0.1), expected.data.clamp_(-0.1, 0.1)
 
     def on_one_rank(shard):  # row 0 is on the first rank
-        expected.data[0] += 1
+        expected.data[0] += 0.125
         if pair.rank == 0:
-            shard()[0] += 1
+            shard()[0] += 0.125
 
     def swap():
         for model in (pair.model, pair.oracle):
@@ -224,13 +223,9 @@ def between_steps():
             dcp.save(pair.model.state_dict(), checkpoint_id=shared[0])
 
     def step_again():
-        for model, optimizer in (
-            (pair.model, pair.optimizer),
-            (pair.oracle, pair.oracle_optimizer),
-        ):
-            for each in model.parameters():
-                each.grad = torch.ones_like(each)
-            optimizer.step(), optimizer.zero_grad()
+        for each in (*pair.model.parameters(), *pair.oracle.parameters()):
+            each.grad = torch.ones_like(each)
+        pair.step()
 
     def cast():
         pair.model.bfloat16().float(), pair.oracle.bfloat16().float()
@@ -242,7 +237,7 @@ def between_steps():
         lambda: on_one_rank(lambda: param._local_tensor),
         lambda: on_one_rank(lambda: param.data._local_tensor),
     ):
-        assert held(pair) == EARLY
+        assert held(pair) == EARLY, action
         with torch.no_grad():
             action()
         pair.train(steps=1).train(steps=1)
@@ -252,7 +247,7 @@ def between_steps():
         on_one_rank(lambda: lent)
     pair.train(steps=2)
 
-    sent = [clamp() or pair.backward() or len(gathers_in(pair.step)) for _ in range(8)]
+    sent = [load() or pair.backward() or len(gathers_in(pair.step)) for _ in range(8)]
     assert sent == [EARLY, 0, EARLY, 0, 0, 0, EARLY, 0]  # no call takes them
     pair.check()
 

@@ -59,12 +59,14 @@ def step_and_gather(
     """Takes the twin's step and calls `end`, if the plan has early gathers and this rank is ready
     for them. Otherwise it leaves the twin as it is. `weights` are the optimizer's.
     """
-    coordinator = scheduler.coordinator
-    if scheduler.params not in coordinator.ballots.wanted_by or not _is_last(scheduler, weights):
+    ballots = scheduler.coordinator.ballots
+    if not (ballots.is_open and scheduler.params in ballots.wanted_by):
+        return
+    if not _is_last(scheduler, weights):
         return
     buckets = _due(scheduler) if twin is not None and _is_ordinary(twin) else ()
     named = [(bucket[0].gather_dtype, [weight.id for weight in bucket]) for bucket in buckets]
-    ballot = coordinator.ballots.cast(zlib.crc32(repr(named).encode()) if buckets else None)
+    ballot = ballots.cast(zlib.crc32(repr(named).encode()) if buckets else None)
     if ballot is None or twin is None or not buckets:
         return
     with _gathering(scheduler, ballot, buckets) as start_next:
