@@ -17,6 +17,7 @@ from fsdpc.passes.ir.structure import ESSENTIAL, PENDING, pending
 from fsdpc.passes.transforms.apply_reshard_settings import ApplyReshardSettings
 from fsdpc.passes.transforms.assign_streams import AssignStreams
 from fsdpc.passes.transforms.bucket import Bucket
+from fsdpc.passes.transforms.defer_products import DeferProducts
 from fsdpc.passes.transforms.hoist_gathers import HoistGathers
 from fsdpc.passes.transforms.insert_all_gathers import InsertAllGathers
 from fsdpc.passes.transforms.insert_all_reduces import InsertAllReduces
@@ -34,6 +35,7 @@ from fsdpc.passes.user_pass import UserPass
 Pass = Callable[[Step], None]
 
 PIPELINE: tuple[Pass, ...] = (
+    DeferProducts(),
     Bucket(),
     Peel(),
     InsertAllGathers(),

@@ -54,7 +54,7 @@ DEFAULT = (
 )
 _OPTIONAL_PASSES = (
     *("bucket", "keep-weights", "prefetch", "overlap-reductions"),
-    *("peel", "hoist-gathers", "sink-reduce-scatters"),
+    *("peel", "hoist-gathers", "sink-reduce-scatters", "defer-products"),
 )
 STOCK_REDUCE = "no-direct-reduce"  # gloo's own reduce-scatter, as FSDP2 has it
 ABLATIONS = (*(f"no-{name}" for name in _OPTIONAL_PASSES), STOCK_REDUCE)

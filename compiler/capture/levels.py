@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fsdpc.compiler.capture.slices import ForwardGraph, Slice
+from fsdpc.compiler.capture.slices import ForwardGraph, Slice, work
 from fsdpc.runtime import compat
 from fsdpc.runtime.execution import recompute
 from fsdpc.runtime.execution.activations import RERUN
@@ -54,7 +54,8 @@ class Levels:
         return self._work(self.graph.whole())
 
     def _work(self, part: Slice) -> float:
-        return self.graph.work(part.nodes, self.coordinator.peers.platform.flops_per_byte)
+        rate = self.coordinator.peers.platform.flops_per_byte
+        return work(part.nodes, self.graph.nodes, self.graph.fused, rate)
 
     def _recipe(self, part: Slice, run: Callable[[list[Any]], Any], is_random: bool) -> Recipe:
         written = frozenset(self.graph.written)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fsdpc.compiler.capture.footprint import Footprint
 from fsdpc.compiler.capture.levels import Levels
+from fsdpc.compiler.capture.products import WeightGradients
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -48,6 +49,7 @@ class Region:
         obstacle = obstacle if allowance else "options['recompute'] is False"
         self.name, self.fused, self.dump = name, inductor is not None, dump
         self.footprints: dict[bool, Footprint] = {}
+        self.products: WeightGradients | None = None  # once its backward is compiled
         values = compat.example_values(graph)
         self.symbols = {
             size.node.expr: (position, dim)
@@ -57,6 +59,7 @@ class Region:
         }
         weights = {i for i, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)}
         wrapped = {i for i in weights if not isinstance(inputs[i], DTensor)}
+        self.weights = weights
 
         def before_split(joint: torch.fx.Graph) -> None:
             _recompute_casts(weights, joint)
@@ -70,6 +73,7 @@ class Region:
             on_graph=self._analyse,
             stand_in=stand_in,
             around_forward=lambda half: Levels(half, coordinator, allowance or int, obstacle),
+            around_backward=self._take_products,
         )
         # Kernels may assume things of symbolic sizes. Every other user must guard on them too.
         sizes, shapes = _symbolic_sizes(values), compat.shape_environment()
@@ -83,6 +87,15 @@ class Region:
         )
         if self.dump is not None:
             self.dump.half(self.name, half, is_backward)
+
+    def _take_products(
+        self, half: GraphModule, inputs: Sequence[Node], lower: Callable[[], compat.Boxed]
+    ) -> compat.Boxed:
+        platform = self.coordinator.peers.platform
+        found = WeightGradients(half, inputs, self.weights, self.fused, platform.flops_per_byte)
+        self.products = found
+        # A forecast has no kernels to change.
+        return lower() if platform.device.type == "meta" else found.compile(half, lower)
 
     def accepts(self, graph: GraphModule) -> bool:
         """Evaluating the assumptions on this graph's sizes also adds them to its guards."""
@@ -156,6 +169,8 @@ class Region:
         def end(*_: Any) -> None:
             profiler.reach(before[0] + self._peak(True, sizes))
             profiler.compiled |= len(self.footprints) > before[1]  # it compiles at its first run
+            if self.products is not None:
+                self.products.profile(compat.current_node(), profiler, sizes)
 
         node.register_prehook(start)
         node.register_hook(end)

@@ -102,12 +102,17 @@ class ForwardGraph:
         graph.output(tuple(copies[self.outputs[at]] for at in part.dropped))
         return GraphModule(self.module, graph)
 
-    def work(self, nodes: Iterable[Node], flops_per_byte: float) -> float:
-        """A roofline's time for these nodes, in flops. Only ratios of it are used."""
-        stored = stored_nodes(self.nodes, self.fused)
-        return sum(
-            max(_flops(node), 3 * flops_per_byte * _bytes(node)) for node in nodes if node in stored
-        )
+
+def work(nodes: Iterable[Node], among: list[Node], fused: bool, flops_per_byte: float) -> float:
+    """A roofline's time for these nodes of a graph, in flops. Only ratios of it are used."""
+    stored = stored_nodes(among, fused)
+    return sum(
+        max(_flops(node), 3 * flops_per_byte * _bytes(node)) for node in nodes if node in stored
+    )
+
+
+def copy_work(node: Node, flops_per_byte: float) -> float:
+    return 2 * flops_per_byte * _bytes(node)
 
 
 def _base(node: Node) -> Node:
@@ -182,6 +187,7 @@ def _bytes(node: Node) -> int:
 def _flops(node: Node) -> float:
     if _is_attention(node) and len(keys := _shape(node.args[1])) > 1:
         share = 0.5 if compat.op_argument(node, "is_causal") else 1.0
+        share *= 2.5 if "backward" in _name(node) else 1.0
         return 4 * share * math.prod(_shape(node.args[0])) * keys[-2]
     if not _is_product(node):
         return 0

@@ -22,6 +22,7 @@ from fsdpc.passes.ir.dialect import (
     ConstantOp,
     Declaration,
     LossOp,
+    ProductsOp,
     RecomputeOp,
     ReduceScatterOp,
     SiteOp,
@@ -60,18 +61,26 @@ def resident_buckets(step: Step) -> list[list[str]]:
     return [[w.fqn for w in weights_of(each)] for each in shards if settings_of(each).resident]
 
 
+def deferred_weights(step: Step) -> list[str]:
+    """The names of those whose products wait for an `fsdp.products`."""
+    shards = (shard for op in step.find(ProductsOp, step.body) for shard in op.writes)
+    return [weight.fqn for shard in shards for weight in weights_of(shard)]
+
+
 def load(
     source: str,
     weights: Mapping[str, Weight],
     path: Path | None = None,
     resident: Sequence[Sequence[str]] = (),
+    deferred: Sequence[str] = (),
 ) -> Program:
     """The program runs from a real file, so that tracebacks and debuggers can show it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     path = path or _scratch_folder() / f"step_{digest}.py"
     path.write_text(source, encoding="utf-8")
     buckets = [[weights[name] for name in names] for names in resident]
-    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets)
+    late = frozenset(weights[name] for name in deferred)
+    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets, late)
 
 
 @functools.cache
@@ -89,8 +98,9 @@ class _Emitter:
         self.stems: dict[Value, str] = {}
         self.taken = Counter(["rt", "microbatches", "i", "range", "step"])
         self.trainable: dict[Value, str] = {}
-        self.gathered = {op.shard for op in step.find(AllGatherOp)}
         self.reduced = {op.shard for op in step.find(ReduceScatterOp)}
+        self.used = self.reduced | {op.shard for op in step.find(AllGatherOp)}
+        self.used |= {shard for op in step.find(ProductsOp) for shard in op.writes}
 
     def source(self) -> str:
         step, loop = self.step, self.step.loop
@@ -140,7 +150,7 @@ class _Emitter:
                 self.write(depth, self.statement(op))
 
     def declare(self, shard: Value, depth: int) -> None:
-        if shard not in self.gathered and shard not in self.reduced:
+        if shard not in self.used:
             return
         stem = re.sub(r"\W+", "_", name_of(shard), flags=re.ASCII).strip("_")
         if not stem.isidentifier() or keyword.iskeyword(stem):
@@ -163,6 +173,8 @@ class _Emitter:
     def statement(self, op: Op) -> str:
         method = op.name.removeprefix("fsdp.")
         settings = [f"{name}={op.attrs[name]!r}" for name in ARGUMENTS if name in op.attrs]
+        if isinstance(op, ProductsOp):
+            return f"rt.products({self.listed(op.writes)})"
         if isinstance(op, (SiteOp, RecomputeOp)):
             layer = [] if isinstance(op, LossOp) else [repr(op.layer)]
             call = (

@@ -25,7 +25,7 @@ def import_step(
     """`weights` has the attributes for each id in the trace, and `sources` each layer's line."""
     step = Step.parse()
     costs.store(step)
-    shards = {}
+    declarations = {}
     written = {each for site in trace.sites for each in site.writes}
     for number, given in weights.items():
         declared = dict(given)
@@ -37,7 +37,7 @@ def import_step(
             declared.pop("constant", None)
         step.before.append(op := step.create("fsdp.weight", [], SHARD, **declared))
         op.locate(declared["fqn"], sources.get(declared["layer"]))
-        shards[number] = op.result
+        declarations[number] = op
     elements = trace.size.elements
     trained = any(site.kind == BACKWARD for site in trace.sites)
     # A script that still holds its outputs after backward holds them through the next forward.
@@ -56,12 +56,18 @@ def import_step(
         }
         if trained and site.kind == FORWARD:
             attrs |= _levels(site, elements)
+        if site.products:
+            attrs["operand_bytes"] = _linear(site.operand_bytes, 0, elements)
+            attrs["operand_seconds"] = f"{site.operand_share * site.seconds / elements:.4g}*N"
+        for number, share in zip(sorted(site.writes), site.products, strict=False):
+            if share:
+                declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
         if site.kind != LOSS:
             attrs["layer"] = site.label
         if site.regions:
             attrs["regions"] = site.regions
         reads, writes = (
-            [shards[each] for each in sorted(ids)] for ids in (site.reads, site.writes)
+            [declarations[each].result for each in sorted(ids)] for ids in (site.reads, site.writes)
         )
         step.body.append(step.site(f"fsdp.{site.kind}", reads, writes, **attrs))
         step.body[-1].locate(site.label, sources.get(site.label))

@@ -11,6 +11,7 @@ from fsdpc.passes.ir.step import Step
 from fsdpc.passes.pipeline import PIPELINE, Pass, run_passes
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.passes.transforms.bucket import Bucket
+from fsdpc.passes.transforms.defer_products import DeferProducts
 
 # The share of a budget that is left for errors of the forecast.
 MARGIN = 0.03
@@ -47,7 +48,8 @@ class Lowering:
             step = self.run(stages)
             if Forecast.of(step).peak <= Costs.of(step).budget:
                 return self, step
-        # Without resized buckets, the least budget does not depend on the measured link.
+        # Without these two, the least budget does not depend on the measured link.
         passes = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in self.passes]
+        passes = [each for each in passes if not isinstance(each, DeferProducts)]
         plain = Lowering(self.imported, passes)
         return plain, plain.run(stages)

@@ -254,7 +254,8 @@ class StepCompiler:
             title, count = type(self.model_state.model).__name__, costs.microbatches
             path = dump.plan(cause, stages, source, title, count)
         forecast = Forecast.of(step) if self.options.passes is PIPELINE else _forecast_again(step)
-        program = emitter.load(source, weights, path, emitter.resident_buckets(step))
+        resident, deferred = emitter.resident_buckets(step), emitter.deferred_weights(step)
+        program = emitter.load(source, weights, path, resident, deferred)
         levels, links = layer_levels(step), link_uses(step)
         return Compiled(program, forecast, _decisions(step), lowering, levels, links)
 

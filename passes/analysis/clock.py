@@ -8,6 +8,7 @@ from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import (
     AllGatherOp,
     ForwardOp,
+    ProductsOp,
     RecomputeOp,
     ReduceScatterOp,
     SiteOp,
@@ -41,7 +42,8 @@ class Clock(Observer):
 
     def site(self, op: SiteOp, reads: list[Flight]) -> None:
         label = op.kind if op.layer is None else op.layer
-        self.compute(op.kind, label, self.now + self.costs.at_size(op.seconds))
+        kind = "backward" if isinstance(op, ProductsOp) else op.kind
+        self.compute(kind, label, self.now + self.costs.at_size(op.seconds))
 
     def recompute(self, op: RecomputeOp, forward: ForwardOp, reads: list[Flight]) -> None:
         seconds = self.costs.at_size(forward.recompute_seconds[op.level - 1])

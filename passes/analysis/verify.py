@@ -28,6 +28,7 @@ class Verify:
     leak               every gathered weight is freed
     reduce-once        each gradient is in exactly one reduction
     recompute          what a forward drops is rebuilt once, from the weights of its backward
+    products           deferred products follow their layer's backward, and read no weights
     microbatches       each microbatch runs once, in order
     budget             live bytes never exceed the budget
 
@@ -81,6 +82,7 @@ class _Rules(Observer):
         self.partial: dict[Value, None] = {}  # reduce-scattered, but not summed over replicas
         self.needed: dict[SiteOp, dialect.ForwardOp] = {}  # backwards whose forward has dropped
         self.rebuilt: tuple[Op, dialect.ForwardOp, list[Flight]] | None = None  # for the next site
+        self.ended: set[str | None] = set()  # layers whose backward has run in this microbatch
         self.backwards = {
             forward: backward
             for ops in step.segments()
@@ -95,7 +97,7 @@ class _Rules(Observer):
     def microbatch(self, op: dialect.MicrobatchOp, index: int) -> None:
         if index != (due := self.started):
             raise BrokenRule("microbatches", op, f"starts number {index} in place of {due}")
-        self.started += 1
+        self.started, self.ended = self.started + 1, set()
 
     def check_reads(self, op: Op, reads: list[Flight]) -> None:
         for flight in reads:
@@ -111,6 +113,10 @@ class _Rules(Observer):
                 raise BrokenRule("stream-race", flight.op, "is still in flight at a loss")
         self.add_gradients(op)
         self.check_rebuilt(op, reads)
+        if isinstance(op, dialect.BackwardOp):
+            self.ended.add(op.layer)
+        elif isinstance(op, dialect.ProductsOp) and (op.reads or op.layer not in self.ended):
+            raise BrokenRule("products", op, "must follow its layer's backward, and read nothing")
         if isinstance(op, dialect.ForwardOp) and op.level:
             if op not in self.backwards:
                 raise BrokenRule("recompute", op, "drops activations, but has no backward")

@@ -65,6 +65,7 @@ class WeightOp(Declaration, name="fsdp.weight"):
     offloaded_bytes: Count | None = None  # of a shard that lives on the host
     gather_buffer: Count = 0  # needed beside the weight, from a gather's start to its wait
     reduce_buffer: Count = 0  # likewise for a reduce-scatter
+    product_seconds: OfElements = 0  # of the one matrix product that is its gradient, if any is
 
     # What a script sets by hand, through `fully_shard` and `FSDPModule`.
     group: str | None = None
@@ -196,6 +197,16 @@ class BackwardOp(SiteOp, name="fsdp.backward"):
 
     signature = dict(reads=many(SHARD, WHOLE), writes=many(SHARD), layer=ir.StringAttr)
     operandSegmentSizes: Sequence[Count]  # how many operands it reads, and how many it writes
+    # What the products of its weights read: its bytes, and the time to copy it for later.
+    operand_bytes: OfElements = 0
+    operand_seconds: OfElements = 0
+
+
+class ProductsOp(SiteOp, name="fsdp.products"):
+    """Computes the matrix products that this layer's backward left, and so completes `writes`."""
+
+    signature = dict(reads=many(SHARD, WHOLE), writes=many(SHARD), layer=ir.StringAttr)
+    operandSegmentSizes: Sequence[Count]
 
 
 class RecomputeOp(Op, name="fsdp.recompute"):

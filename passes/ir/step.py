@@ -178,7 +178,7 @@ class Step:
         **attrs: Any,
     ) -> Op:
         attrs = {**(like.attrs if like else {}), **attrs}
-        if name == "fsdp.backward":
+        if name in ("fsdp.backward", "fsdp.products"):
             attrs[bindings.SEGMENTS] = [len(reads), len(writes)]
         return self.create(name, [*reads, *writes], like=like, **attrs)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fsdpc.passes.ir import dialect
 from fsdpc.passes.ir.costs import Costs, Link
-from fsdpc.passes.ir.dialect import SHARD, BackwardOp, ForwardOp, SiteOp, WeightOp
+from fsdpc.passes.ir.dialect import SHARD, BackwardOp, ForwardOp, ProductsOp, SiteOp, WeightOp
 from fsdpc.passes.ir.errors import BrokenRule
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
@@ -37,7 +37,7 @@ class Bucket:
 
     With `resize`, its link's costs decide more: a bucket that takes less time than a collective's
     latency joins its neighbour, and a very long one is split, so that others can pass it.
-    A group that was made by hand stays as it is.
+    A group that was made by hand stays as it is, and so does each piece of deferred products.
 
         "fsdp.forward"(%q, %k)    =>    %b = "fsdp.bucket"(%q, %k)
                                         "fsdp.forward"(%b)
@@ -89,11 +89,13 @@ def _by_layer(step: Step, costs: Costs) -> list[_Group]:
                 uses.append(index)
     read_again = {shard.op for site in step.find(BackwardOp, step.body) for shard in site.reads}
     again = {tuple(sites[weight]) for weight in sites if weight in read_again}
+    pieces = {shard.op: op for op in step.find(ProductsOp, step.body) for shard in op.writes}
     groups: dict[object, _Group] = {}
     for weight, uses in sites.items():
         stays = (weight.constant, weight.resident)
         ranks = (weight.link, weight.ranks, weight.replicas, weight.parts)
         dtypes = (weight.group, weight.model, weight.dtype, weight.reduce_dtype, *stays, *ranks)
+        dtypes += (pieces.get(weight),)
         even = _even(costs.link(weight.link))
         # A large weight that backward does not read, such as an embedding, is not gathered again.
         apart = tuple(uses) in again and weight not in read_again and weight.bytes > 4 * even

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fsdpc.passes.ir.costs import Costs
-from fsdpc.passes.ir.dialect import REDUCING, BackwardOp, settings_of
+from fsdpc.passes.ir.dialect import REDUCING, SiteOp, settings_of
 from fsdpc.passes.ir.op import Op
 from fsdpc.passes.ir.step import Step
 
@@ -21,7 +21,7 @@ class InsertReduceScatters:
         if not Costs.of(step).sync:
             return
         new: dict[Op, list[Op]] = {}
-        for op in step.find(BackwardOp):
+        for op in step.find(SiteOp):
             shards = [shard for shard in op.writes if settings_of(shard).sync]
             starts = [step.create("fsdp.reduce_scatter", [s], REDUCING, like=op) for s in shards]
             new[op] = starts + [step.create("fsdp.wait", each.results, like=op) for each in starts]

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from fsdpc.passes.ir.costs import Costs
-from fsdpc.passes.ir.dialect import AllGatherOp, ReduceScatterOp, SiteOp, weights_of
+from fsdpc.passes.ir.dialect import AllGatherOp, ProductsOp, ReduceScatterOp, SiteOp, weights_of
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.planner.forecast import (
@@ -47,8 +47,12 @@ class Plan:
         _annotate(step, schedule, shards)
         shown = budget if costs.goal == "min" else max(budget, costs.budget)
         forecast(schedule, costs, shown).store(step)
+        deferred = {shard for op in step.find(ProductsOp) for shard in op.writes}
         for shard, (decision, reason) in zip(shards, decisions(schedule, budget), strict=True):
             assert shard.op is not None
+            if shard in deferred:
+                decision += ", gradient deferred"
+                reason = f"{reason}; it hides the last reductions".removeprefix("; ")
             shard.op.set(decision=decision, reason=reason)
 
 

@@ -66,9 +66,15 @@ def as_function_forward() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.forward_ad._set_fwd_grad_enabled(False)
 
 
+current_node = torch._C._current_autograd_node
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def in_function_backward() -> bool:
-    node = torch._C._current_autograd_node()
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+    return isinstance(current_node(), torch.autograd.function.BackwardCFunction)
 
 
 next_node_number = torch.autograd._get_sequence_nr

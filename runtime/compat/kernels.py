@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from fsdpc.runtime.compat.graphs import size_hint
 
@@ -35,12 +34,15 @@ def compile_kernels(
     on_graph: Callable[[GraphModule, bool], None],
     stand_in: Callable[[GraphModule], Callable[..., Any]] | None = None,
     around_forward: Callable[[TrainingForward], Boxed],
+    around_backward: Callable[[GraphModule, Sequence[Node], Callable[[], Boxed]], Boxed],
 ) -> Callable[..., Any]:
     """Runs AOTAutograd, then Inductor with the settings `inductor` unless that is None.
 
     `before_split` may edit the joint graph. `on_graph(graph, is_backward)` sees each half.
     `stand_in(half)` gives a function to run in place of the code that Inductor would generate.
     `around_forward` gives a function to run in place of a training forward's kernels.
+    `around_backward(half, the forward's inputs, compile)` may also edit the half first. Python
+    must then run at each call, so CUDA graphs rule it out, and so does tuning the products.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config, partitioners
@@ -53,12 +55,22 @@ def compile_kernels(
     def eager(half: GraphModule) -> Boxed:
         return make_boxed_func(half.forward)
 
-    def run_eagerly(half: GraphModule, _: Any, is_backward: bool = False) -> Any:
-        on_graph(half, is_backward)
+    primals: list[Node] = []
+
+    def around(forward: TrainingForward) -> Boxed:
+        primals[:] = forward.module.graph.find_nodes(op="placeholder")
+        return around_forward(forward)
+
+    def run_eagerly(half: GraphModule, _: Any) -> Any:
+        on_graph(half, False)
         return eager(half)
 
     def forward_eagerly(half: GraphModule, _: Any) -> Any:
-        return _wrapped(half, lambda: run_eagerly(half, _), eager, False, around_forward)
+        return _wrapped(half, lambda: run_eagerly(half, _), eager, False, around)
+
+    def backward_eagerly(half: GraphModule, _: Any) -> Any:
+        on_graph(half, True)
+        return _boxed(around_backward(half, primals, lambda: eager(half)))
 
     # A hit in AOTAutograd's cache would hide the halves. Inductor's own cache still applies.
     with config.patch(enable_autograd_cache=False):
@@ -66,7 +78,7 @@ def compile_kernels(
             return aot_autograd(
                 fw_compiler=forward_eagerly,
                 inference_compiler=run_eagerly,
-                bw_compiler=functools.partial(run_eagerly, is_backward=True),
+                bw_compiler=backward_eagerly,
                 partition_fn=split,
                 keep_inference_input_mutations=True,
             )(graph, inputs)
@@ -89,9 +101,15 @@ def compile_kernels(
                     return make_boxed_func(stand_in(half))
                 return compile_fx.compile_fx_inner(half, *args, **kwargs)
 
+            def edited_kernels() -> Any:
+                compile_fx.record_original_output_strides(half)
+                return kernels()
+
+            if kwargs.get("is_backward") and not _wants_whole_graphs(kwargs):
+                return _boxed(around_backward(half, primals, edited_kernels))
             if kwargs.get("is_backward") or kwargs.get("is_inference"):
                 return kernels()
-            return _wrapped(half, kernels, _later(inductor, kwargs), True, around_forward)
+            return _wrapped(half, kernels, _later(inductor, kwargs), True, around)
 
         settings = {**inductor, "joint_custom_post_pass": BeforeSplit()}
         return compile_fx.compile_fx(graph, inputs, lower, settings)  # type: ignore[return-value]
@@ -118,12 +136,19 @@ def _wrapped(
     obstacle = "it has an op with a side effect" if about.tokens else ""
     if about.num_mutated_inp_runtime_indices:
         obstacle = "it overwrites one of its inputs"
-    run = around(
-        TrainingForward(
-            kernels, module, about.num_forward, fused, restrided, compile_slice, obstacle
-        )
-    )
+    results = about.num_forward
+    forward = TrainingForward(kernels, module, results, fused, restrided, compile_slice, obstacle)
+    return _boxed(around(forward))
 
+
+def _wants_whole_graphs(kwargs: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    tunes = config.max_autotune or config.max_autotune_gemm
+    return bool(kwargs.get("cudagraphs") or config.triton.cudagraphs or config.cpp_wrapper or tunes)
+
+
+def _boxed(run: Boxed) -> Boxed:
     def boxed(inputs: list[Any]) -> Sequence[Any]:
         return run(inputs)
 

@@ -38,6 +38,7 @@ class Program:
     step: Callable[[Machine, int], Iterator[Stop]]
     weights: Mapping[str, Weight]
     resident: Sequence[Bucket] = ()  # that stay unsharded between calls, in the order of use
+    deferred: frozenset[Weight] = frozenset()  # whose products wait; see Note [Products]
     buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
 
     @cached_property
@@ -150,6 +151,10 @@ class Machine:
 
     def backward(self, label: str, *gathered: Gather) -> Stop:
         return Stop(BACKWARD, label, gathered)
+
+    def products(self, *buckets: Bucket) -> None:
+        for weight in (weight for bucket in buckets for weight in bucket):
+            self.run(weight.catch_up)
 
 
 class Cursor:

@@ -35,6 +35,7 @@ class UnitCall:
         self.gathered: dict[Weight, Tensor] = {}
         self.shown: dict[Weight, Tensor] = {}  # as the module computes with them
         self.hooks: dict[Weight, list[Hook]] = {}
+        self.unseen: set[Weight] = set()  # the script has no hook on these, and can add none
         recomputing = compat.in_backward()
         # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
         with compat.no_torch_function(), compat.no_dispatch_modes():
@@ -66,7 +67,14 @@ class UnitCall:
     def close(self) -> None:
         for storage in self.storages:
             self.iteration.open.pop(storage, None)
+        unhooked = [
+            (weight, weakref.ref(shown))
+            for weight, shown in self.shown.items()
+            if shown.requires_grad and weight.layout.is_plain and not compat.has_tensor_hooks(shown)
+        ]
         self.gathered, self.shown, self.storages, self.memory = {}, {}, [], []
+        if not self.params.is_partitioned:
+            self.unseen.update(weight for weight, shown in unhooked if shown() is None)
 
     def read_again(self) -> dict[Weight, Tensor]:
         """The unsharded weights that it saved for backward."""

@@ -67,15 +67,18 @@ class Gradients:
 
     def add(self, weight: Weight, gradient: Tensor | None, sync: bool) -> None:
         self.scope.touched = True
-        # As in autograd, a weight that was frozen after its forward takes no gradient.
-        with compat.no_torch_function():
-            trains = weight.param.requires_grad
-        if trains and gradient is not None:
+        is_used = gradient is not None or weight.group.zeros_for_unused
+        if is_used and self.use(weight) and gradient is not None:
             weight.add_gradient(gradient)
-        if trains and (gradient is not None or weight.group.zeros_for_unused):
-            self.used[weight] = None
         if sync and weight.group.sync:
             self.scope.due[weight] = None
+
+    def use(self, weight: Weight) -> bool:
+        """Notes that it gets a gradient. As in autograd, one frozen after its forward gets none."""
+        with compat.no_torch_function():
+            if trains := weight.param.requires_grad:
+                self.used[weight], self.scope.touched = None, True
+        return trains
 
     def receive(self, reduction: Reduction | None) -> None:
         earlier, self.flying = self.flying, None
@@ -104,6 +107,8 @@ class Gradients:
 
     def unreduced(self) -> list[list[Weight]]:
         """Weights whose local gradient is due, and that no collective has taken, by layer."""
+        for weight in self.used:
+            weight.catch_up()  # if this rank has left the program that deferred them
         layers: dict[str, list[Weight]] = {}
         for weight in self.scope.due:
             if weight.gradient is not None:

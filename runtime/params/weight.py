@@ -10,7 +10,7 @@ holds one, the copy's values are compared with the shard's. A stale copy is gath
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -67,6 +67,7 @@ class Weight:
         )
         self.home = torch.device("cpu") if group.offloads else self.comm.device
         self.gradient: Tensor | None = None  # unsharded, from this rank alone
+        self.deferred: list[Callable[[], None]] = []  # each adds a product to `gradient`
         self.partial: Tensor | None = None  # flat shard, not yet summed over replicas
         self.reduced: Tensor | None = None  # this rank's shard of the mean
         self.passed_over = False  # autograd last reached `param` with no gradient
@@ -175,19 +176,35 @@ class Weight:
             )
         if compat.is_symbolic_zero(gradient):
             gradient = torch.zeros(self.shape, dtype=gradient.dtype, device=gradient.device)
-        held = self.gradient
-        if held is None:
-            # An alias, so that whoever else keeps the tensor shows as a user of its memory.
-            self.gradient = gradient.data
-            return
-        if not (
-            compat.owns_storage(held) and held.is_contiguous() and held.dtype == self.reduce_dtype
-        ):
-            held = held.to(self.reduce_dtype, copy=True, memory_format=torch.contiguous_format)
-        self.gradient = held.add_(gradient)
+        # An alias, so that whoever else keeps the tensor shows as a user of its memory.
+        self.gradient = gradient.data if self.gradient is None else self._sum().add_(gradient)
+
+    def add_product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
+        """See Note [Products]. `dtype` is the gradient's own."""
+        if self.gradient is None:
+            self.gradient = torch.mm(left, right).to(dtype)
+        elif left.dtype == self.reduce_dtype:
+            self.gradient = self._sum().addmm_(left, right)
+        else:
+            self.gradient = self._sum().add_(torch.mm(left, right))
+
+    def catch_up(self) -> None:
+        """Computes the products that were deferred."""
+        while self.deferred:
+            self.deferred[0]()
+            del self.deferred[0]
+
+    def _sum(self) -> Tensor:
+        """The local gradient, as a tensor that can be added to."""
+        held, dtype = self.gradient, self.reduce_dtype
+        assert held is not None
+        if compat.owns_storage(held) and held.is_contiguous() and held.dtype == dtype:
+            return held
+        return held.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def outgoing(self, zeros: bool) -> Tensor:
         """The local gradient as a reduction takes it."""
+        self.catch_up()
         gradient = self.gradient
         if gradient is None or zeros:
             gradient = torch.zeros(self.shape, dtype=self.compute_dtype, device=self.comm.device)
@@ -214,6 +231,7 @@ class Weight:
 
     def forget_gradients(self) -> None:
         self.gradient = self.partial = self.reduced = None
+        self.deferred.clear()
 
 
 def check_not_quantized(weights: Iterable[Weight | None], action: str) -> None:

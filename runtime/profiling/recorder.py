@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 import weakref
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -48,6 +48,10 @@ class Recorder:
         self.reach_backward(label).writes.update(weight.id for weight in weights)
         self.begin(BACKWARD)
 
+    @property
+    def is_running(self) -> bool:
+        return False
+
     def pause(self) -> None:
         """Time until `resume` is not compute."""
 
@@ -58,6 +62,22 @@ class Recorder:
         """The block rebuilds activations. It is no part of the site's own time."""
         with named("recompute", label):
             yield
+
+    @contextlib.contextmanager
+    def counting_for(self, site: Site) -> Iterator[None]:
+        """The block does work that an earlier site left, and is part of that one's time."""
+        running, current = self.is_running, self.site
+        self.pause()
+        self.site = site
+        self.resume()
+        try:
+            with named("products", site.label):
+                yield
+        finally:
+            self.pause()
+            self.site = current
+            if running:
+                self.resume()
 
     def trace(self) -> Trace:
         return Trace(self.sites, self.size)
@@ -76,13 +96,17 @@ class Stopwatch(Recorder):
         self.spans: list[tuple[Site, Any, Any]] = []
 
     def begin(self, kind: str, label: str = "") -> None:
-        running = self.started is not None
+        running = self.is_running
         self.pause()
         super().begin(kind, label)
         if kind == LOSS:  # the script's own time follows
             self.paused_at = None
         if running:
             self.resume()
+
+    @property
+    def is_running(self) -> bool:
+        return self.started is not None
 
     def pause(self) -> None:
         if self.started is not None:
@@ -100,7 +124,7 @@ class Stopwatch(Recorder):
 
     @contextlib.contextmanager
     def recomputing(self, label: str) -> Iterator[None]:
-        running = self.started is not None
+        running = self.is_running
         self.pause()
         start = self.streams.mark()
         with super().recomputing(label):
@@ -136,6 +160,8 @@ class Profiler(Stopwatch):
         self.live_at_start = 0
         self.outliving: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of weights
         self.work, self.work_again = 0.0, list[float]()  # of this site: all, and at each level
+        self.products: dict[int, float] = {}  # the work of this site's, by the id of their weight
+        self.operand_work = 0.0  # of copying what they read
         self.replay_reads: dict[str, set[int]] = {}
         # By storage, the views of it that replays would share a copy of.
         self.copied: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
@@ -148,12 +174,20 @@ class Profiler(Stopwatch):
                 self.outliving.discard(storage)
                 self._count(storage)
         self.site.peak = self.live_at_start = self.live
-        self.work, self.work_again = 0.0, []
+        self.work, self.work_again, self.products, self.operand_work = 0.0, [], {}, 0.0
 
     def _end_site(self) -> None:
         site = self.site
         site.live = self.live
         site.shares = [round(each / (self.work or 1), 4) for each in self.work_again]
+        if self.products.keys() & site.writes:
+            works = [
+                *(self.products.get(each, 0.0) for each in sorted(site.writes)),
+                self.operand_work,
+            ]
+            *site.products, site.operand_share = (
+                round(each / (self.work or 1), 4) for each in works
+            )
         if site.kind != LOSS:
             base = self.live if site.kind == FORWARD else self.live_at_start
             eager = _EAGER_TEMPORARIES[site.kind] * self.largest_eager.get(site.label, 0)
@@ -227,7 +261,7 @@ class Profiler(Stopwatch):
         self.live -= size
 
     def computed(self, work: float, obstacle: str) -> None:
-        """A region ran its forward. `obstacle` is why it could drop nothing, if so."""
+        """A region ran. `obstacle` is why its forward could drop nothing, if so."""
         self.work += work
         self.site.obstacle = self.site.obstacle or obstacle
 
@@ -235,6 +269,13 @@ class Profiler(Stopwatch):
         """What each level would do to the region that has just run."""
         self.site.frees = list(map(sum, zip_longest(self.site.frees, frees, fillvalue=0)))
         self.work_again = list(map(sum, zip_longest(self.work_again, work, fillvalue=0.0)))
+
+    def could_defer(self, products: Mapping[int, float], operand_bytes: int, work: float) -> None:
+        """Of the backward region that has just run. `work` is that of copying the operands."""
+        for weight, each in products.items():
+            self.products[weight] = self.products.get(weight, 0.0) + each
+        self.site.operand_bytes += operand_bytes
+        self.operand_work += work
 
     def read_in_backward(self, label: str, weight: Weight) -> None:
         """A recomputation would read the weight, even if the backward itself does not."""

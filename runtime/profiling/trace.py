@@ -73,8 +73,14 @@ class Site:
     frees: list[int] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
     obstacle: str = ""  # why it has no levels
+    # Shares of `seconds`: the product that gives each of the sorted `writes`, if any does, and
+    # copying what they read. See Note [Products].
+    products: list[float] = field(default_factory=list)
+    operand_share: float = 0.0
+    operand_bytes: int = 0
 
     def join(self, other: Site) -> Site:
+        complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
         return Site(
             self.kind,
             self.label,
@@ -88,6 +94,9 @@ class Site:
             list(map(max, zip_longest(self.frees, other.frees, fillvalue=0))),
             list(map(max, zip_longest(self.shares, other.shares, fillvalue=0.0))),
             max(self.obstacle, other.obstacle),
+            max((each.products for each in complete), default=[]),
+            max(self.operand_share, other.operand_share),
+            max(self.operand_bytes, other.operand_bytes),
         )
 
 

@@ -33,6 +33,7 @@ def test_a_good_step_passes_unchanged():
         ("reduce-once", dict(body="backward a -> %sa")),
         ("reduce-once", dict(body=GOOD + "%r1 = reduce_scatter %sa; wait %r1")),
         ("reduce-once", dict(body=REDUCE + "backward a -> %sa")),
+        ("products", dict(body="products a -> %sa; backward a;" + REDUCE)),
         ("microbatches", dict(body=GOOD, after="microbatch %c0")),
         ("budget", dict(body=GOOD, budget=149)),
         ("budget", dict(body=GATHER + "forward a %w {peak = 60}; reshard %w", budget=159)),

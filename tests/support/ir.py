@@ -17,9 +17,9 @@ def op(line):
     result, _, line = line.rpartition("=")
     name, *words = line.split()
     attrs = [attrs.rstrip("} ")] if brace else []
-    if name in ("forward", "recompute", "backward"):
+    if name in ("forward", "recompute", "backward", "products"):
         attrs.append(f'layer = "{words.pop(0)}"')
-    if name == "backward":
+    if name in ("backward", "products"):
         reads = words.index("->") if "->" in words else len(words)
         words = [word for word in words if word != "->"]
         attrs.append(f"operandSegmentSizes = array<i32: {reads}, {len(words) - reads}>")

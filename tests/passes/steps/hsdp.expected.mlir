@@ -1,3 +1,22 @@
+// After defer-products:
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+  func.func @step(%arg0: index) {
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %0 = "fsdp.weight"() {bytes = 100 : i64, fqn = "a", keep = false, replicas = 2 : i64, reshard_to = 2 : i64} : () -> !fsdp.shard
+    %1 = "fsdp.weight"() {bytes = 100 : i64, fqn = "b", keep = false, replicas = 2 : i64, reshard_to = 2 : i64} : () -> !fsdp.shard
+    scf.for %arg1 = %c0 to %arg0 step %c1 {
+      "fsdp.microbatch"(%arg1) : (index) -> ()
+      "fsdp.forward"(%0) {layer = "a", live = "10*N", peak = "10*N", seconds = 1.000000e+00 : f64} : (!fsdp.shard) -> ()
+      "fsdp.forward"(%1) {layer = "b", live = "20*N", peak = "20*N", seconds = 1.000000e+00 : f64} : (!fsdp.shard) -> ()
+      "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
+      "fsdp.backward"(%1, %1) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
+      "fsdp.backward"(%0, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
+    }
+    return
+  }
+}
+// -----
 // After bucket:
 module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
   func.func @step(%arg0: index) {

@@ -1,0 +1,172 @@
+"""Leaves compute for the end of backward, for the last reductions to hide behind."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fsdpc.passes.ir.costs import Costs
+from fsdpc.passes.ir.dialect import (
+    BackwardOp,
+    BucketOp,
+    Collective,
+    ProductsOp,
+    SiteOp,
+    WeightOp,
+    settings_of,
+)
+from fsdpc.passes.ir.errors import BrokenRule
+from fsdpc.passes.ir.op import Value
+from fsdpc.passes.ir.step import Step
+
+_MOST_LAYERS = 4
+_PIECES = (1, 2, 4)  # of a layer, each with a reduction of its own
+_LEAST_GAIN = 0.01  # of a microbatch's compute
+
+
+class _Work(NamedTuple):
+    """Compute, and the gradients that are complete after it."""
+
+    seconds: float
+    shards: list[Value]
+
+
+# For each deferred layer, its pieces in order.
+_Choice = dict[BackwardOp, list[_Work]]
+
+
+@dataclass(frozen=True)
+class DeferProducts:
+    """Needs sites that write weights. Afterwards the last layers compute their inputs' gradients
+    first, and the products that give their weights' gradients come last, the largest first. Each
+    reduction then runs behind the next product, and only a small one is left exposed.
+
+        backward(%a, %b) {operand_bytes}       backward()
+        backward(%embedding)            =>     backward(%embedding)
+                                               products(%a); products(%b)
+    """
+
+    def __call__(self, step: Step) -> None:
+        for op in step.ops():
+            if isinstance(op, (Collective, BucketOp, ProductsOp)) or len(step.segments()) > 1:
+                raise BrokenRule("precondition", op, "is too late; defer-products must run first")
+        costs, sites = Costs.of(step), step.find(BackwardOp, step.body)
+        if not costs.sync or costs.goal == "min":
+            return
+        writers = Counter(shard for op in sites for shard in op.writes)
+        movable = {
+            op: shards
+            for op in sites[-_MOST_LAYERS - 1 :]
+            if any(settings_of(s).product_seconds for s in op.writes)
+            if (shards := [s for s in op.writes if writers[s] == 1 and _is_free(settings_of(s))])
+        }
+        choices: list[_Choice] = [
+            {op: _pieces(movable[op], count, costs) for op in list(movable)[-layers:]}
+            for layers in range(1, len(movable) + 1)
+            for count in _PIECES
+        ]
+        fitting = [each for each in choices if _fits(each, step, costs)]
+        best = min(fitting, key=lambda each: _seconds(each, sites, costs), default={})
+        compute = sum(costs.at_size(op.seconds) for op in step.find(SiteOp, step.body))
+        gain = _seconds({}, sites, costs) - _seconds(best, sites, costs)
+        if gain > _LEAST_GAIN * compute:
+            _apply(best, step, costs)
+
+
+def _is_free(weight: WeightOp) -> bool:
+    return weight.group is None and weight.model is None and weight.parts == 1
+
+
+def _product_seconds(shard: Value, costs: Costs) -> float:
+    return costs.at_size(settings_of(shard).product_seconds)
+
+
+def _pieces(shards: list[Value], count: int, costs: Costs) -> list[_Work]:
+    """A layer's other weights, such as its norms, go with the last piece."""
+    products = [shard for shard in shards if _product_seconds(shard, costs)]
+    products.sort(key=lambda shard: -costs.sizes(shard).accumulated)
+    total, passed = sum(costs.sizes(shard).accumulated for shard in products), 0
+    pieces: dict[int, list[Value]] = {}
+    for shard in products:
+        pieces.setdefault(passed * count // max(total, 1), []).append(shard)
+        passed += costs.sizes(shard).accumulated
+    for last in list(pieces.values())[-1:]:
+        last += [shard for shard in shards if shard not in products]
+    return [_Work(sum(_product_seconds(s, costs) for s in each), each) for each in pieces.values()]
+
+
+def _seconds(choice: _Choice, sites: list[BackwardOp], costs: Costs) -> float:
+    """Of backward, if each gradient is reduced as soon as it is complete."""
+    last_writers = {shard: op for op in sites for shard in op.writes}
+    works, now, link = [], 0.0, 0.0
+    for op in sites:
+        pieces = choice.get(op, [])
+        moved = {shard for piece in pieces for shard in piece.shards}
+        seconds = costs.at_size(op.seconds) - sum(piece.seconds for piece in pieces)
+        # The operands are copied in every microbatch, and each piece is gathered by itself too.
+        copying = costs.at_size(op.operand_seconds) * costs.microbatches * bool(pieces)
+        now += copying + len(pieces[1:]) * costs.gather_latency
+        works.append(
+            _Work(seconds, [s for s in op.writes if last_writers[s] is op and s not in moved])
+        )
+    for seconds, shards in (*works, *(piece for pieces in choice.values() for piece in pieces)):
+        now += seconds
+        if sizes := [costs.sizes(shard) for shard in shards]:
+            latency = costs.link(sizes[0].link).reduce_latency
+            each = (costs.reduce_scatter(size).seconds - latency for size in sizes)
+            link = max(link, now) + latency + sum(each)
+    return max(now, link)
+
+
+def _held(op: BackwardOp, pieces: list[_Work], costs: Costs) -> int:
+    """The operands, and the gradients that are no products."""
+    others = (s for piece in pieces for s in piece.shards if not _product_seconds(s, costs))
+    return round(costs.at_size(op.operand_bytes)) + sum(costs.sizes(s).gradient for s in others)
+
+
+def _fits(choice: _Choice, step: Step, costs: Costs) -> bool:
+    """Whether the end of backward has room for it, with all of its collectives in flight."""
+    sites = step.find(BackwardOp, step.body)
+    tail = sites[max(min(map(sites.index, choice)) - 1, 0) :]
+    sizes = [costs.sizes(shard) for shard in {s for op in tail for s in op.operands}]
+    flying = sum(s.unsharded + s.accumulated + s.sent + s.reduce_buffer for s in sizes)
+    gradients = sum(costs.sizes(s).shard_gradient for s in {s for op in sites for s in op.writes})
+    state = sum(costs.resident.values()) + (0 if costs.gradients else gradients)
+    held = sum(_held(op, pieces, costs) for op, pieces in choice.items())
+    activations = max(costs.at_size(op.peak) for op in tail)
+    return state + flying + held + activations <= costs.budget * (1 - costs.margin)
+
+
+def _apply(choice: _Choice, step: Step, costs: Costs) -> None:
+    sites, held, made = step.find(SiteOp, step.body), 0, []
+    for op in sites[min(map(sites.index, choice)) :]:
+        pieces = choice.get(op, []) if isinstance(op, BackwardOp) else []
+        if isinstance(op, BackwardOp) and pieces:
+            held += _held(op, pieces, costs)
+            moved = {shard for piece in pieces for shard in piece.shards}
+            left = costs.at_size(op.seconds) - sum(piece.seconds for piece in pieces)
+            seconds = max(left, 0) + costs.at_size(op.operand_seconds)
+            writes = [shard for shard in op.writes if shard not in moved]
+            new = step.site(op.name, op.reads, writes, like=op, seconds=_scaled(seconds, costs))
+            assert isinstance(new, SiteOp)
+            step.body[step.body.index(op)] = op = new
+        live = op.live
+        op.set(peak=_plus(op.peak, held, costs), live=_plus(op.live, held, costs))
+    for op, pieces in choice.items():
+        for piece in pieces:
+            new_bytes = sum(costs.sizes(shard).gradient for shard in piece.shards)
+            peak = f"{_plus(live, held, costs)} + {new_bytes}"
+            held -= _held(op, pieces, costs) * (piece is pieces[-1])
+            seconds = _scaled(piece.seconds, costs)
+            attrs = {"seconds": seconds, "peak": peak, "live": _plus(live, held, costs)}
+            made.append(step.site("fsdp.products", [], piece.shards, layer=op.layer, **attrs))
+            made[-1].raw.location = op.raw.location
+    step.body += made
+    step.commit()
+
+
+def _scaled(seconds: float, costs: Costs) -> str:
+    return f"{seconds / costs.elements:.4g}*N"
+
+
+def _plus(formula: str | float, size: int, costs: Costs) -> str | float:
+    return f"{formula} + {size}*N/{costs.elements}" if size else formula

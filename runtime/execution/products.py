@@ -1,0 +1,92 @@
+"""Runs the matrix products that are weights' gradients, in place of a region's backward kernels.
+
+Note [Products]
+No other kernel reads such a product. So it can add straight into the gradient that the rank holds
+already, or wait until the program has a reduction to hide behind it. Autograd then gets None for
+that weight. This is done only where the product would have gone to the layer's node unseen.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdpc.runtime import compat
+from fsdpc.runtime.execution.unit_call import UnitCall
+from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.profiling.recorder import Recorder
+from fsdpc.runtime.profiling.trace import Site
+
+
+class Product(NamedTuple):
+    """The gradient `left @ right` of one input of a region."""
+
+    edge: int  # among the tensors that the region takes
+    operands: tuple[int, int]  # equal numbers mean the same values, perhaps transposed
+    dtype: torch.dtype  # of the gradient
+
+
+def weight_at(edges: Sequence[tuple[Any, int]], product: Product) -> tuple[UnitCall, Weight] | None:
+    """The weight that autograd would give the product to, with nothing in between."""
+    source, index = edges[product.edge]
+    unit_call = getattr(source, "unit_call", None)
+    if isinstance(unit_call, UnitCall) and (weight := source.weights[index]) in unit_call.unseen:
+        return unit_call, weight
+    return None
+
+
+class Products:
+    """Those of one run of a region's backward."""
+
+    def __init__(self, products: Sequence[Product], inputs: int) -> None:
+        self.products, self.inputs = products, inputs
+        self.gradients: dict[int, Tensor | None] = {}  # for autograd, by the product's number
+        self.copies: dict[int, Tensor] = {}  # of operands, whose memory the kernels will reuse
+
+    @functools.cached_property
+    def edges(self) -> Sequence[tuple[Any, int]] | None:
+        edges = getattr(compat.current_node(), "next_functions", ())
+        return edges if len(edges) == self.inputs and not compat.backward_is_selective() else None
+
+    def run(self, number: int, left: Tensor, right: Tensor) -> None:
+        product = self.products[number]
+        found = self.edges and weight_at(self.edges, product)
+        with compat.no_autocast():
+            if found and self._take(*found, product, left, right):
+                self.gradients[number] = None
+            else:
+                self.gradients[number] = torch.mm(left, right).to(product.dtype)
+
+    def _take(
+        self, unit_call: UnitCall, weight: Weight, product: Product, left: Tensor, right: Tensor
+    ) -> bool:
+        iteration = unit_call.iteration.for_backward()
+        cursor = iteration.cursor
+        defers = cursor and not cursor.finished and weight in cursor.machine.program.deferred
+        if not defers and weight.gradient is None:
+            return False
+        if not iteration.coordinator.gradients.use(weight):
+            return False
+        if defers:
+            left, right = map(self._copy, product.operands, (left, right))
+            recorder = iteration.recorder
+            late = (recorder, recorder.site, weight.add_product, left, right, product.dtype)
+            weight.deferred.append(functools.partial(_catch_up, *late))
+        else:
+            weight.add_product(left, right, product.dtype)
+        return True
+
+    def _copy(self, number: int, operand: Tensor) -> Tensor:
+        """An odd number is the transpose of the even one before it."""
+        if (copy := self.copies.get(number // 2)) is None:
+            copy = self.copies[number // 2] = (operand.t() if number % 2 else operand).clone()
+        return copy.t() if number % 2 else copy
+
+
+def _catch_up(recorder: Recorder, site: Site, add: Any, *operands: Any) -> None:
+    with recorder.counting_for(site), compat.no_autocast(), torch.no_grad():
+        add(*operands)

@@ -1,0 +1,208 @@
+"""Weight gradients that are added in their product, or deferred, against one unsharded process."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fsdpc
+from fsdpc.passes.transforms import defer_products
+from fsdpc.runtime.params.weight import Weight
+from tests.support import models
+from tests.support.oracle import Pair, traffic
+
+
+@contextlib.contextmanager
+def deferring():
+    """Makes the pass defer all that it can. Lists the weights whose products the runtime took."""
+    taken, add = [], Weight.add_product
+
+    def counted(weight, *operands):
+        taken.append(weight.name)
+        add(weight, *operands)
+
+    def seconds(choice, *_):
+        return -1e6 * sum(map(len, choice.values()))
+
+    with (
+        mock.patch.object(defer_products, "_seconds", seconds),
+        mock.patch.object(Weight, "add_product", counted),
+    ):
+        yield taken
+
+
+def microbatches(pair, count=3):
+    step = fsdpc.forward_backward(pair.model, pair.loss)
+
+    def body(model, seed):
+        seeds = [seed + 1000 * each for each in range(count)]
+        if model is pair.model:
+            step(seeds)
+        for each in seeds if model is pair.oracle else ():
+            (pair.loss(model, each) / count).backward()
+
+    return body
+
+
+def the_last_products_follow_the_embedding(kernels):
+    with deferring() as taken:
+        pair = Pair(lambda: models.llama(2, tie_word_embeddings=False), kernels=kernels).train()
+        taken.clear()
+        with traffic() as seen:
+            pair.backward()
+        pair.step()
+        assert len(taken) >= 14 and "model.layers.0." in taken[-1]
+        order = [name for names in seen.reduces for name in names]
+        assert order.index("model.embed_tokens.weight") < min(map(order.index, taken[-14:]))
+        assert "deferred" in str(fsdpc.explain(pair.model))
+        pair.train(microbatches(pair))
+
+
+@pytest.mark.parametrize(("platform", "kernels"), [("cpu", "inductor"), ("sim", "eager")])
+def test_the_last_products_follow_the_embedding(ranks, platform, kernels):
+    ranks(2, platform).run(the_last_products_follow_the_embedding, kernels)
+
+
+def later_microbatches_add_in_the_product():
+    with deferring() as taken:
+        pair = Pair(models.mlp, passes=["-defer-products"])
+        pair.train(body := microbatches(pair))
+        taken.clear()
+        pair.backward(body)
+        assert taken.count("blocks.1.up.weight") == 2
+        pair.step()
+        pair.check()
+
+
+def test_later_microbatches_add_in_the_product(ranks):
+    ranks(2).run(later_microbatches_add_in_the_product)
+
+
+class Twice(models.Block):
+    """One weight is in two graphs, and the other twice in one."""
+
+    def forward(self, x):
+        x = x + self.down(self.up(x).tanh()) + self.down(self.up(2 * x).sin())
+        torch._dynamo.graph_break()
+        return x + self.up(x)[:, :12]
+
+
+class Transposed(models.Block):
+    def forward(self, x):
+        return x + (x @ self.down.weight).tanh() @ self.up.weight
+
+
+class Autocast(models.Block):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x).float()
+
+
+class Checkpointed(models.Net):
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            x = checkpoint(block, x.requires_grad_(), use_reentrant=index == 1)
+        return self.head(x)
+
+
+NETS = {
+    "twice": lambda: models.Net(Twice),
+    "transposed": lambda: models.Net(Transposed),
+    "autocast": lambda: models.Net(Autocast),
+    "checkpointed": Checkpointed,
+}
+
+
+def unusual_layers_train(name):
+    tolerance = {"atol": 1e-2} if name == "autocast" else {}
+    with deferring() as taken:
+        pair = Pair(lambda: (NETS[name](), models.square_loss)).train(**tolerance)
+        assert any(each.startswith("blocks.0.") for each in taken) or name == "twice"
+        pair.train(microbatches(pair, 2), **tolerance)
+        assert any(each.startswith("blocks.0.") for each in taken)
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_unusual_layers_train(ranks, name):
+    ranks(2).run(unusual_layers_train, name)
+
+
+class Leaking(models.Block):
+    """Hands its weight to the script, which hooks it after the forward."""
+
+    leaked = []
+
+    def forward(self, x):
+        self.leaked.append(self.up.weight)
+        return super().forward(x)
+
+
+def hooks_on_unsharded_weights_see_their_gradients(is_late):
+    handles = []
+
+    def hook(*_):
+        while Leaking.leaked:
+            handles.append(Leaking.leaked.pop().register_hook(lambda gradient: 3 * gradient))
+
+    def build():
+        model = models.Net(Leaking)
+        for block in () if is_late else model.blocks:
+            block.register_forward_hook(torch.compiler.disable(hook))
+        return model, models.square_loss
+
+    def body(model, seed):
+        loss = models.square_loss(model, seed)
+        hook()
+        loss.backward()
+        while handles:
+            handles.pop().remove()
+
+    with deferring() as taken:
+        Pair(build).train(body)
+        assert "blocks.0.down.weight" in taken and "blocks.0.up.weight" not in taken
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_hooks_on_unsharded_weights_see_their_gradients(ranks, is_late):
+    ranks(2).run(hooks_on_unsharded_weights_see_their_gradients, is_late)
+
+
+class Skipping(models.Net):
+    skips, fails = False, False
+
+    def forward(self, x):
+        x = x.requires_grad_() * 1
+        if self.fails:
+            x.register_hook(lambda _: 1 / 0)
+        for block in reversed(self.blocks) if self.skips else self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def a_step_that_leaves_its_plan_loses_no_product():
+    def reversed_on_one_rank(model, seed):
+        next(each for each in model.modules() if isinstance(each, Skipping)).skips = seed % 2
+        models.square_loss(model, seed).backward()
+
+    def asking_for_one_first(model, seed):
+        (gradient,) = torch.autograd.grad(models.square_loss(model, seed), next(model.parameters()))
+        assert gradient.shape == (17, 12)
+        models.square_loss(model, seed).backward()
+
+    with deferring():
+        pair = Pair(lambda: (Skipping(), models.square_loss)).train()
+        pair.train(asking_for_one_first, steps=1)
+        inner = pair.model._orig_mod
+        inner.fails = True
+        with pytest.raises(ZeroDivisionError):
+            models.square_loss(pair.model, 0).backward()
+        inner.fails = False
+        assert not any(weight.deferred for weight in pair.model_state.weights)
+        pair.zero_grad().train(steps=1)
+        pair.train(reversed_on_one_rank, steps=2)
+
+
+def test_a_step_that_leaves_its_plan_loses_no_product(ranks):
+    ranks(2).run(a_step_that_leaves_its_plan_loses_no_product)
