@@ -256,9 +256,8 @@ class StepCompiler:
             path = dump.plan(cause, stages, source, title, count)
         forecast = Forecast.of(step) if self.options.passes is PIPELINE else _forecast_again(step)
         resident, deferred = emitter.resident_buckets(step), emitter.deferred_weights(step)
-        program = emitter.load(
-            source, weights, path, resident, deferred, emitter.early_buckets(step)
-        )
+        early = emitter.early_buckets(step)
+        program = emitter.load(source, weights, path, resident, deferred, early)
         levels, links = layer_levels(step), link_uses(step)
         return Compiled(program, forecast, _decisions(step), lowering, levels, links)
 

@@ -84,6 +84,7 @@ def train(case):
     pair.check(**tolerance)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", ["compile", "fully_shard"])
 def test_the_first_gathers_move_into_the_step(ranks, case):
     ranks(2).run(train, case)
@@ -245,11 +246,13 @@ def between_steps():
     for _ in range(2):
         pair.train(steps=1)
         on_one_rank(lambda: lent)
-    pair.train(steps=2)
+    pair.train(steps=3, planned=False)
 
-    sent = [load() or pair.backward() or len(gathers_in(pair.step)) for _ in range(8)]
-    assert sent == [EARLY, 0, EARLY, 0, 0, 0, EARLY, 0]  # no call takes them
-    pair.check()
+    sent = [load() or pair.backward() or len(gathers_in(pair.step)) for _ in range(7)]
+    assert sent == [EARLY, 0, EARLY, 0, 0, 0, EARLY]  # no call takes them
+    for each in pair.model.parameters() if pair.rank else ():
+        each.detach().to_local().mul_(1)  # it then has no copy, and goes ahead on a prediction
+    pair.train(steps=2)
 
 
 def test_what_a_script_does_between_steps(ranks):

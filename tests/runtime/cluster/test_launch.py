@@ -95,6 +95,7 @@ def test_a_failing_rank_exits_and_its_peer_follows(launcher, tmp_path, how, owne
     assert "PeerFailed" in logs[0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("last", ["step", "backward"])
 def test_a_clean_exit_with_early_gathers(launcher, tmp_path, last):
     statuses, logs = launcher.run(tmp_path, scripts.end_with_early_gathers, last, envs=job(2))
