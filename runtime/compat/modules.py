@@ -49,10 +49,6 @@ def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return any(getattr(each, "hook", None) is hook for each in wrapped)
 
 
-def has_module_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    return hook in module._state_dict_hooks.values()
-
-
 def has_state_dict_hook(optimizer: Any, hook: Callable[..., Any]) -> bool:
     return hook in optimizer._optimizer_state_dict_post_hooks.values()
 

@@ -19,7 +19,6 @@ On a sharded model's own objects
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
     `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps
     another rank's shards out of `load_state_dict` (model/state_dicts/guards.py).
-    A hook on `state_dict`, so that checkpoints place strided shards (model/state_dicts/chunks.py).
     Hooks on its optimizers' `state_dict`, as for unused weights (model/optimizers/saving.py).
 While a sharded model computes
     Dynamo's limits and guards (compiler/capture/frames.py), and the saved-tensor hooks.

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.tensors import exchange, reads, writes
+from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
 from fsdpc.runtime.tensors.owners import describe, origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.recipes import (
@@ -108,6 +108,9 @@ class ShardedTensor(DTensor):
 
     __iadd__, __isub__ = _augmented("add"), _augmented("sub")
     __imul__, __itruediv__ = _augmented("mul"), _augmented("truediv")
+
+    __create_chunk_list__, __create_write_items__ = chunks.chunk_list, chunks.write_items
+    __get_tensor_shard__ = chunks.tensor_shard
 
     @torch.compiler.disable
     def full_tensor(self, *, grad_placements: Placements = None) -> Tensor:

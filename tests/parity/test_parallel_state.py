@@ -153,6 +153,16 @@ def files(folder):
             else:
                 torch.testing.assert_close(dict(weights), oracle.state_dict(), atol=0, rtol=0)
 
+    # Copies of a packed weight must place its rows as the weight does.
+    model, copies = cut(fresh()), {}
+    copies["packed"] = model.state_dict()["packed"].to("cpu", copy=True)
+    copies["sum"] = torch.optim.Adagrad([model.packed]).state_dict()["state"][0]["sum"]
+    copies["sum"] += model.packed.detach()
+    dcp.save(copies, checkpoint_id=folder / "copies")
+    loaded = {name: torch.empty(16, 30) for name in copies}
+    dcp.load(loaded, checkpoint_id=folder / "copies")
+    torch.testing.assert_close(loaded, dict.fromkeys(copies, expected["packed"]), atol=0, rtol=0)
+
     job, oracle = Job(Experts, "fsdpc"), Job(Experts, "alone").model
     fsdpc.save_pretrained(job.model, folder / "experts")
     fsdpc.load_pretrained(model := Job(Experts, "fsdpc", seed=1).model, folder / "experts")

@@ -58,6 +58,8 @@ def test_declared_attributes_are_properties_and_others_are_kept():
 @pytest.mark.parametrize("name", [name for name, kind in OPS.items() if declared(kind)])
 def test_every_declared_attribute_is_checked(name):
     step = run_passes(ir.with_weights(ir.with_levels(ir.chain(2, goal="min")), replicas=2))
+    if name == "fsdp.products":
+        step = ir.parse("backward a; products a -> %sa")
     op = step.find(OPS[name])[0]
     for attribute in declared(type(op)):
         right = op.attrs.get(attribute)

@@ -14,7 +14,8 @@ from torch import optim
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of
 from fsdpc.runtime.model.optimizers.shards import Algorithm, entries_of
-from fsdpc.runtime.model.state_dicts.chunks import is_strided, marked
+from fsdpc.runtime.tensors.chunks import is_strided
+from fsdpc.runtime.tensors.sharded import ShardedTensor
 
 # These start every tensor of their state at zero, but for `_SCALARS`.
 _FROM_ZERO = (
@@ -49,7 +50,16 @@ def _complete(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
         _list_as_saved(optimizer, algorithm, saved)
     for index, state in saved["state"].items():
         if isinstance(state, dict) and any(map(is_strided, state.values())):
-            saved["state"][index] = {name: marked(value) for name, value in state.items()}
+            saved["state"][index] = {name: _placed(value) for name, value in state.items()}
+
+
+def _placed(value: Any) -> Any:
+    """A strided shard, as a tensor that can tell a checkpoint where it lies."""
+    if not is_strided(value):
+        return value
+    alias = compat.dtensor_like(compat.local(value), value)
+    alias.__class__ = ShardedTensor
+    return alias
 
 
 def _list_as_saved(optimizer: optim.Optimizer, algorithm: Algorithm, saved: dict[str, Any]) -> None:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.state_dicts.chunks import mark_state_dicts
 from fsdpc.runtime.tensors.owners import owner_of, weight_of
 
 # Whether each library's `save_pretrained` gathers DTensors. A script's own is left alone.
@@ -26,7 +25,6 @@ def guard(model: nn.Module) -> None:
             vars(module).setdefault("save_pretrained", functools.update_wrapper(checked, method))
     if not compat.has_load_hook(model, _check_own_shards):
         model.register_load_state_dict_pre_hook(_check_own_shards)
-    mark_state_dicts(model)
 
 
 def unguard(copy: nn.Module) -> None:
