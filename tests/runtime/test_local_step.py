@@ -9,7 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fsdpc.runtime.model.optimizers import steps
+from fsdpc.runtime.model.optimizers import elementwise, steps
+from fsdpc.runtime.model.optimizers.footprint import footprint
 from tests.runtime.test_runtime import patched
 from tests.support import models
 from tests.support.oracle import Pair, shard
@@ -82,3 +83,30 @@ def step_with_a_closure(kind, **settings):
 def test_a_fused_step_with_a_closure_changes_every_parameter(ranks):
     ranks(2).run(step_with_a_closure, torch.optim.SGD, momentum=0.9)
     ranks(2).run(step_with_a_closure, torch.optim.Adagrad)
+
+
+def step_in_groups(has_closure):
+    """The first step too, which makes the state. A closure may still change the rate."""
+    pair = Pair(models.mlp, functools.partial(torch.optim.AdamW, foreach=True), kernels=None)
+    sqrt, sizes = torch._foreach_sqrt, []
+
+    def counted(tensors):
+        sizes.append(sum(each.to_local().nbytes for each in tensors))
+        return sqrt(tensors)
+
+    def closure():
+        pair.optimizer.param_groups[0]["lr"] = pair.oracle_optimizer.param_groups[0]["lr"] = 0.01
+
+    pair.backward()
+    with patched(elementwise, "_GROUP_BYTES", {"cpu": 64, "cuda": 64}):
+        counted_on = footprint(pair.model_state.weights)[1]
+        with patched(torch, "_foreach_sqrt", counted):
+            pair.optimizer.step(closure if has_closure else None)
+    pair.oracle_optimizer.step()
+    pair.check()
+    assert max(sizes) <= counted_on < sum(sizes) / 2
+
+
+def test_every_step_keeps_to_the_temporaries_that_the_plan_counts_on(ranks):
+    for has_closure in (False, True):
+        ranks(2).run(step_in_groups, has_closure)

@@ -7,6 +7,7 @@ go in small groups, so a group's temporaries are small, and on a CPU its data st
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, optim
@@ -23,12 +24,48 @@ class _Unsuitable(Exception):
     pass
 
 
+def takes_small_groups(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE and not compat.has_step_hooks(optimizer)
+
+
+def largest_group(sizes: Sequence[int], is_cpu: bool) -> int:
+    """A bound on its bytes, for shards of these sizes. The last to join may overfill a group."""
+    return min(sum(sizes), _GROUP_BYTES["cpu" if is_cpu else "cuda"] + max(sizes, default=0))
+
+
+def grouped_twin(
+    optimizer: optim.Optimizer, closure: Callable[[], Any] | None = None
+) -> tuple[optim.Optimizer, Callable[[], Any] | None]:
+    """For a step that `local_twin` cannot take: the same parameters and state, in small groups.
+
+    Also its closure, which may change the optimizer's settings before they are read.
+    """
+    twin = object.__new__(type(optimizer))
+
+    def follow() -> None:
+        vars(twin).update(vars(optimizer), param_groups=[])
+        for group in optimizer.param_groups:
+            room = 0
+            for param in group["params"]:
+                with compat.no_torch_function():
+                    shard = compat.local(param) if isinstance(param, DTensor) else param
+                room = _join(twin, group, param, shard, room)
+
+    def closed() -> Any:
+        loss = closure() if closure else None
+        follow()
+        return loss
+
+    follow()
+    return twin, closure and closed
+
+
 def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer | None:
     """An optimizer for this one step, or None, as when the step has state to create.
 
     The caller has turned `__torch_function__` off.
     """
-    if type(optimizer) not in _ELEMENTWISE or compat.has_step_hooks(optimizer):
+    if not takes_small_groups(optimizer):
         return None
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
@@ -60,11 +97,16 @@ def _add_group(twin: optim.Optimizer, group: dict[str, Any], states: dict[Any, A
             own.grad = _shard(grad, placements)
             state = {k: v if k == "step" else _shard(v, placements) for k, v in state.items()}
         twin.state[own] = state
-        if room <= 0:
-            twin.param_groups.append({**group, "params": []})
-            room = _GROUP_BYTES["cpu" if own.is_cpu else "cuda"]
-        twin.param_groups[-1]["params"].append(own)
-        room -= own.nbytes
+        room = _join(twin, group, own, own, room)
+
+
+def _join(twin: optim.Optimizer, like: dict[str, Any], param: Any, shard: Tensor, room: int) -> int:
+    """Adds `param` to the last group if that has `room`, or else to a new one. Gives its room."""
+    if room <= 0:
+        twin.param_groups.append({**like, "params": []})
+        room = _GROUP_BYTES["cpu" if shard.is_cpu else "cuda"]
+    twin.param_groups[-1]["params"].append(param)
+    return room - shard.numel() * shard.itemsize
 
 
 def _shard(value: Any, placements: Any) -> Tensor:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of
+from fsdpc.runtime.model.optimizers.elementwise import largest_group, takes_small_groups
 from fsdpc.runtime.model.optimizers.shards import entries_of
 from fsdpc.runtime.model.optimizers.steps import find_live, watch_steps, weights_of
 from fsdpc.runtime.params.weight import Weight
@@ -61,7 +62,7 @@ def _state_copies(optimizer: Optimizer) -> float:
 
 
 def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: float) -> int:
-    """A foreach step makes one temporary per parameter, and a loop makes a few in all."""
+    """A foreach step makes a temporary for each parameter of a group, and a loop a few in all."""
     settings = optimizer.param_groups[0]
     foreach = settings.get("foreach")
     if foreach is None:
@@ -72,7 +73,9 @@ def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: float) 
     # Adam's and SGD's weight decay is added to a copy of the gradients.
     coupled = bool(settings.get("weight_decay")) and not settings.get("decoupled_weight_decay")
     temporaries = coupled + (copies >= 2 or not coupled)
-    return temporaries * sum(sizes) if foreach else 3 * max(sizes)
+    is_cpu = compat.local(weights[0].param).is_cpu
+    group = largest_group(sizes, is_cpu) if takes_small_groups(optimizer) else sum(sizes)
+    return temporaries * group if foreach else 3 * max(sizes)
 
 
 def _bytes(states: Any) -> int:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from fsdpc.runtime import compat
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of, check_possible, stand_in
-from fsdpc.runtime.model.optimizers.elementwise import local_twin
+from fsdpc.runtime.model.optimizers.elementwise import grouped_twin, local_twin, takes_small_groups
 from fsdpc.runtime.model.optimizers.saving import complete_state_dicts, take_stray_values
 from fsdpc.runtime.model.optimizers.shards import Entry, as_weight_is
 from fsdpc.runtime.model.parameter import successor
@@ -120,11 +120,13 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any, eager: bool) -> Any:
     if (algorithm := algorithm_of(optimizer)) is not None:
         others = {name: value for name, value in kwargs.items() if name != "closure"}
         return (*stand_in(optimizer, algorithm, closure), *args[2:]), others
+    regroups = eager and takes_small_groups(optimizer)
     if callable(closure):
-        marked = functools.partial(run_closure, closure)
+        marked: Any = functools.partial(run_closure, closure)
+        stepped, marked = grouped_twin(optimizer, marked) if regroups else (args[0], marked)
         if len(args) > 1:
-            return (args[0], marked, *args[2:]), kwargs
-        return args, {**kwargs, "closure": marked}
+            return (stepped, marked, *args[2:]), kwargs
+        return (stepped,), {**kwargs, "closure": marked}
     # torch picks its fast paths, and its foreach kernels, by a parameter's exact type. Other
     # people's code, in a closure or an optimizer, may need what our subclass adds.
     stock = type(optimizer).__module__.startswith("torch.optim.") and not any(
@@ -134,6 +136,8 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any, eager: bool) -> Any:
         weight.param.__class__ = DTensor
     with compat.no_torch_function():
         twin = local_twin(optimizer) if stock and eager else None
+    if twin is None and regroups:
+        twin = grouped_twin(optimizer)[0]
     return None if twin is None else ((twin, *args[1:]), kwargs)
 
 
