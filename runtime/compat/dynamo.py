@@ -44,6 +44,12 @@ def is_compiling_on_any_thread() -> bool:
     return bool(getattr(torch._dynamo.callback_handler, counter, 0))
 
 
+def break_graph_if_tracing(reason: str) -> None:
+    """For code that Dynamo itself calls, as when it makes a fake tensor of a real one."""
+    if torch._guards.CompileContext.try_get() is not None:
+        raise torch._dynamo.exc.Unsupported(reason)
+
+
 def frames_traced() -> int:
     return torch._dynamo.convert_frame.FRAME_COUNTER + sum(
         torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()

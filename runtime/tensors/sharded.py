@@ -225,7 +225,10 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         return result
     if op.name in _AS_GATHERED and reads.is_computing(weight := weight_of(args[0])):
         assert weight is not None
-        return _AS_GATHERED[op.name](weight)
+        # Dynamo would reject a fake that differs from its shard, or bake in the shard's answer.
+        if (answer := _AS_GATHERED[op.name](weight)) != func(*args, **kwargs):
+            compat.break_graph_if_tracing(f"{weight.name} is sharded, and has another {op.name}")
+        return answer
     if op.name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)

@@ -111,3 +111,26 @@ def train_in_bf16(kernels):
 @pytest.mark.parametrize("kernels", [None, "eager"])
 def test_mixed_precision(ranks, kernels):
     ranks(2).run(train_in_bf16, kernels)
+
+
+class Asking(torch.nn.Module):
+    """Its code asks for the dtype of a weight that is not gathered, as `model.dtype` does."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen = models.Net(), []
+
+    def forward(self, x):
+        self.seen.append(dtype := next(self.net.blocks.parameters()).dtype)
+        return self.net(x.tanh().to(dtype))
+
+
+def ask_for_a_dtype():
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    pair = Pair(lambda: (Asking(), models.square_loss), mp_policy=policy)
+    pair.train(atol=2e-2)
+    assert set(pair.model.seen) == {torch.bfloat16}
+
+
+def test_compiled_code_sees_the_compute_dtype_of_a_sharded_weight(ranks):
+    ranks(2).run(ask_for_a_dtype)
