@@ -1,5 +1,14 @@
 """Shards, streams, collectives, and the machinery that runs an emitted program."""
 
-from fsdpc.runtime.support import check_torch
+import gc
 
-check_torch()
+# This imports most of torch. Searching what it makes for garbage would add a fifth to the time.
+_was_collecting = gc.isenabled()
+gc.disable()
+try:
+    from fsdpc.runtime.support import check_torch
+
+    check_torch()
+finally:
+    if _was_collecting:
+        gc.enable()

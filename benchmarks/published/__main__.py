@@ -8,12 +8,14 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.published.fit import fit
 from benchmarks.published.forecasts import Forecasts
 from benchmarks.published.runs import Run, read_runs
 
 _WAYS = (True, False)  # whether the plan is told a run's software
+_FITS = ("fits_device", "fits")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,6 +48,10 @@ def _error(run: Run, forecasts: Forecasts, told: bool) -> float:
     return forecasts.of(run, told)["tokens_per_second_per_rank"] / run.tokens_per_second - 1
 
 
+def _room(column: dict[str, Any]) -> str:
+    return "" if column["fits"] else ", tight" if column["fits_device"] else ", does not fit"
+
+
 def _row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -59,9 +65,7 @@ def _each_run(runs: Sequence[Run], forecasts: Forecasts) -> Iterator[str]:
     yield from _head(*job, "Tokens/s per GPU", "Error, told", "Untold", "GiB reserved", "Error")
     for run in runs:
         errors = (
-            f"{_error(run, forecasts, told):+.0%}"
-            + ", does not fit" * (not forecasts.of(run, told)["fits"])
-            for told in _WAYS
+            f"{_error(run, forecasts, told):+.0%}{_room(forecasts.of(run, told))}" for told in _WAYS
         )
         reserved = forecasts.of(run, True)["reserved_bytes"] / 2**30
         memory = run.reserved_gib and f"{reserved / run.reserved_gib - 1:+.0%}"
@@ -73,7 +77,8 @@ def _each_run(runs: Sequence[Run], forecasts: Forecasts) -> Iterator[str]:
 
 
 def _summary(runs: Sequence[Run], forecasts: Forecasts) -> Iterator[str]:
-    yield from _head("Runs", "Software", "Count", "Median error", "9 in 10", "Range", "Said to fit")
+    titles = "Median error", "9 in 10", "Range"
+    yield from _head("Runs", "Software", "Count", *titles, "Fit the device", "Fit the budget")
     for is_fitted, title in ((True, "fitted"), (False, "kept out")):
         some = [run for run in runs if run.is_fitted == is_fitted]
         for told in _WAYS if some else ():
@@ -83,7 +88,7 @@ def _summary(runs: Sequence[Run], forecasts: Forecasts) -> Iterator[str]:
                 *(title, "told" if told else "untold", len(some)),
                 *(f"{statistics.median(sizes):.1%}", f"{sizes[len(sizes) * 9 // 10]:.1%}"),
                 f"{min(errors):+.0%} to {max(errors):+.0%}",
-                sum(forecasts.of(run, told)["fits"] for run in some),
+                *(sum(forecasts.of(run, told)[key] for run in some) for key in _FITS),
             )
 
 

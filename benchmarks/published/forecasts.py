@@ -12,8 +12,10 @@ from typing import Any
 from benchmarks.published.runs import Run
 from fsdpc.compiler.offline.devices import Device
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import Job, Planner
+from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import Source, find_source
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.rehearsal import Rehearsal
 
 
@@ -61,4 +63,4 @@ class Forecasts:
             source = find_source(folder, False)
         planner, job = _Repricing(source, run.card(told), self.rehearsals), run.job(told)
         kernels = Counter(kernel for _, kernel in planner.rehearsal(job).kernels)
-        return planner.fsdp2(job).as_json() | {"kernels": list(kernels.items())}
+        return fsdp2_of(planner, job).as_json() | {"kernels": list(kernels.items())}

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from fsdpc.compiler.offline.gpus.device import CUDNN
 from fsdpc.compiler.offline.gpus.links import NVLINK
-from fsdpc.compiler.offline.job import Job, Outcome, Planner
+from fsdpc.compiler.offline.job import Job
+from fsdpc.compiler.offline.planning.outcome import Outcome
+from fsdpc.compiler.offline.planning.planner import Planner
 
 # Nine in ten of the runs that were kept out of the fit are within these.
 _SPEED_ERROR, _MEMORY_ERROR = 0.10, 0.10

@@ -9,7 +9,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,16 @@ class Source:
     is_spent: bool = False  # it gave modules that an earlier rehearsal has sharded
     is_config: bool = False  # so each model is a new one
     images: Images = NO_IMAGES
+    prepared: dict[tuple[int, int | None], Example] = field(default_factory=dict)
+
+    def prepare(self, batch: int, seq: int | None) -> Example:
+        """To look at. The next `example` of this size is the same one."""
+        self.prepared[batch, seq] = self.example(batch, seq)
+        return self.prepared[batch, seq]
 
     def example(self, batch: int, seq: int | None) -> Example:
+        if (batch, seq) in self.prepared:
+            return self.prepared.pop((batch, seq))
         sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size}
         try:
             with torch.device("meta"), _SkipInitialisers():
@@ -102,8 +110,12 @@ class Source:
         return Example(model, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
 
 
+def names_function(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:[\w.]+", name)) and not os.path.exists(name)
+
+
 def find_source(name: str, trust_remote_code: bool, images: Images = NO_IMAGES) -> Source:
-    if re.fullmatch(r"[\w.]+:[\w.]+", name) and not os.path.exists(name):
+    if names_function(name):
         function = _imported(name)
         parameters = inspect.signature(function).parameters
         takes = tuple(each for each in ("batch", "seq") if each in parameters)

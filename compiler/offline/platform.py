@@ -116,7 +116,7 @@ class OfflinePlatform(Platform):
     def computing(self, coordinator: Coordinator[Iteration]) -> Iterator[None]:
         self.coordinator = coordinator
         mode = compat.DeviceMode(functools.partial(self._run_op, coordinator))
-        with as_on_a_gpu(), compat.compiling_on_meta(), mode:
+        with as_on_a_gpu(), compat.compiling_on_meta(), compat.compiling_in_haste(), mode:
             yield
 
     def _run_op(self, coordinator: Coordinator[Iteration], op: Any, args: Any, kwargs: Any) -> Any:

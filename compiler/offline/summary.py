@@ -7,7 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from fsdpc.compiler.offline.accuracy import Accuracy, accuracy_of
-from fsdpc.compiler.offline.job import AUTO, Job, Outcome, Planner
+from fsdpc.compiler.offline.job import AUTO, Job
+from fsdpc.compiler.offline.planning.fsdp2 import Started, fsdp2_of
+from fsdpc.compiler.offline.planning.outcome import Outcome
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.answer import LAYOUT, Answer, as_flags
 from fsdpc.compiler.offline.search.remedies import remedies
 from fsdpc.compiler.offline.search.script import script_of
@@ -24,17 +27,14 @@ _SOUGHT = {
     "layout": "fastest layout",
 }
 _MOST_SHOWN = 8  # candidates of a search
-_TIGHT = (
-    "FSDP2 only just fits. It has no budget, so it may use half of the room that fsdpc leaves "
-    "the allocator."
-)
 
 
-def summarise(planner: Planner, job: Job, tokens: int | None = None) -> dict[str, Any]:
+def summarise(
+    planner: Planner, job: Job, tokens: int | None = None, started: Started | None = None
+) -> dict[str, Any]:
     """`tokens` are those of the whole run."""
     rehearsal, outcome = planner.rehearsal(job), planner.plan(job)[0]
-    fsdp2 = planner.fsdp2(job)
-    tight = fsdp2.fits and fsdp2.peak_bytes > planner.limit(job)
+    fsdp2 = fsdp2_of(planner, job, started)
     return {
         **_figures(planner, job, outcome, tokens),
         "budget_bytes": planner.limit(job),
@@ -54,7 +54,7 @@ def summarise(planner: Planner, job: Job, tokens: int | None = None) -> dict[str
         ],
         "script": script_of(job),
         "search": None,
-        "notes": _notes(planner, job) + [_TIGHT] * tight,
+        "notes": [*_notes(planner, job), *_fsdp2_notes(planner, job, fsdp2)],
     }
 
 
@@ -121,6 +121,16 @@ def _notes(planner: Planner, job: Job) -> list[str]:
         instead = "--load-in-4bit alone quantizes" if job.lora else "every weight is trained"
         notes.append(f"The config's quantization is left out: {instead}.")
     return [note for note in (*notes, *_workload_notes(planner, job)) if note]
+
+
+def _fsdp2_notes(planner: Planner, job: Job, fsdp2: Outcome) -> Iterator[str]:
+    state = planner.state(job, pads=True)
+    whole = state.shards + state.reference + state.update.state + 2 * state.gradients
+    if fsdp2.fits_device and job.optimizer == "adamw" and whole > planner.limit(job):
+        yield (
+            "Both columns step AdamW in small groups. Under FSDP2 give it fused=True or "
+            f"foreach=False: one foreach step of all shards would take {show_bytes(whole)}."
+        )
 
 
 def _workload_notes(planner: Planner, job: Job) -> Iterator[str]:
@@ -220,10 +230,13 @@ def _table(summary: dict[str, Any], job: Job) -> list[str]:
         cells = "".join(f"{'-' if v is None else show(v):>14}" for v in values)
         return f"{title:<27}{cells}" + f"   +/-{error:.0%}" * bool(error)
 
+    yes = ("no", "yes").__getitem__
+    is_tight = any(each["fits_device"] and not each["fits"] for each in both)
     whole, run = "{:,.0f}".format, f"time for {_short(summary['tokens'] or 0)} tokens"
     return [
         f"{'Forecast':<27}{'fsdpc':>14}{'FSDP2':>14}",
-        row(f"fits in {show_bytes(summary['budget_bytes'])}", ("no", "yes").__getitem__, "fits"),
+        row(f"fits in {show_bytes(summary['budget_bytes'])}", yes, "fits"),
+        *[row("fits the whole device", yes, "fits_device")] * is_tight,
         *[row("checkpointing", str, "checkpointing")] * (job.checkpointing == AUTO),
         row("peak memory", show_bytes, "peak_bytes"),
         *(row(f"  {kind.replace('_', ' ')}", show_bytes, kind) for kind in kinds),

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # An abbreviation that works today would break with the next flag.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv, argparse.Namespace(owns_process=argv is None))
     try:
         return _COMMANDS[args.command].run(args)
     except CommandError as error:

@@ -21,7 +21,8 @@ from fsdpc.cli.errors import CommandError
 
 if TYPE_CHECKING:
     from fsdpc.compiler.offline.hardware import Hardware
-    from fsdpc.compiler.offline.job import Job, Planner
+    from fsdpc.compiler.offline.job import Job
+    from fsdpc.compiler.offline.planning.planner import Planner
     from fsdpc.compiler.offline.search.answer import Answer
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -29,6 +30,8 @@ _OPTIMIZERS = ("adamw", "adamw-fused", "adamw-8bit", "adafactor", "muon", "sgd")
 _LARGEST = 1 << 24
 # They default to 1, and a search holds those that are given.
 _COUNTS = ("replicas", "tensor_parallel", "expert_parallel", "batch", "microbatches")
+# transformers takes a second to import these if it finds them, and no config's forecast uses them.
+_UNUSED = ("torchao", "kernels")
 _DEVICES = "a100, a100-40gb, h100, h100-pcie, h200, b200, l40s, rtx4090, mi300x"
 
 
@@ -127,14 +130,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _forecast(args: argparse.Namespace) -> str:
-    from fsdpc.compiler.offline.job import Planner
-    from fsdpc.compiler.offline.models import find_source
+    from fsdpc.compiler.offline.models import find_source, names_function
+    from fsdpc.compiler.offline.planning.ahead import fsdp2_ahead
+    from fsdpc.compiler.offline.planning.planner import Planner
     from fsdpc.compiler.offline.summary import as_text, summarise, summarise_search
     from fsdpc.compiler.offline.workloads.images import Images
 
     hardware = _hardware(args)
     asked = _job(args, hardware)
     images = Images(args.images or 0, args.image_size)
+    if args.owns_process and not args.trust_remote_code and not names_function(args.model):
+        for name in _UNUSED:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     source = find_source(args.model, args.trust_remote_code, images)
     planner = Planner(source, args.layers, hardware)
     if args.find:
@@ -142,9 +149,10 @@ def _forecast(args: argparse.Namespace) -> str:
         job = (answer := _search(args, planner, asked)).candidates[0].job
         summary = summarise_search(planner, args.find, answer, args.tokens)
     else:
-        if not planner.plan(job := planner.feasible(asked))[0].fits:  # so remedies are sought
-            planner.progress = _show_progress
-        summary = summarise(planner, job, args.tokens)
+        with fsdp2_ahead(planner, job := planner.feasible(asked)) as started:
+            if not planner.plan(job)[0].fits:  # so remedies are sought
+                planner.progress = _show_progress
+            summary = summarise(planner, job, args.tokens, started)
     if args.report:
         from fsdpc.compiler.inspect.report.page import write_report
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,24 @@ def meta_overrides(**functions: Callable[..., Any]) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, function in functions.items():
             library.impl(name, function, "AutogradMeta")
+        yield
+
+
+@contextlib.contextmanager
+def compiling_in_haste() -> Iterator[None]:
+    """Leaves out work that changes no graph: Inductor's patterns, which it builds even where it is
+    told to match none, and names that Dynamo collects for its logs and for export.
+    """
+    from torch._dynamo import output_graph, symbolic_convert
+    from torch._inductor.fx_passes import joint_graph
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in (
+            (joint_graph, "lazy_init"),
+            (symbolic_convert, "get_funcname"),
+            (output_graph.OutputGraph, "add_fqn_info_for_inlined_modules"),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, lambda *_: None, create=True))
         yield
 
 

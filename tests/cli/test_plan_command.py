@@ -19,8 +19,10 @@ from fsdpc.cli.main import main
 from fsdpc.compiler.offline import limits
 from fsdpc.compiler.offline.devices import PRESETS, Device
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import POLICIES, Job, Planner
+from fsdpc.compiler.offline.job import POLICIES, Job
 from fsdpc.compiler.offline.models import Source, find_source
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.answer import as_flags
 from fsdpc.runtime.model.interceptor import require_model_state
 from tests.support.oracle import shard
@@ -182,7 +184,7 @@ def test_wire_bytes_follow_from_the_weights():
     tied = Planner(find_source(f"{HERE}:Tied", False), None, Hardware(device))
     count = WIDTH * (WORDS + DEPTH * (3 * WIDTH + 2 * HIDDEN))
     job = Job(4, batch=2, seq=16, microbatches=3)
-    outcome, fsdp2 = tied.plan(job)[0], tied.fsdp2(job)
+    outcome, fsdp2 = tied.plan(job)[0], fsdp2_of(tied, job)
     assert outcome.wire_bytes == 3 * count * (2 + 4)  # with room, one gather and one reduction
     assert fsdp2.wire_bytes == 3 * 3 * (count * (2 + 2 + 4) - 2 * WORDS * WIDTH)
     assert outcome.peak_bytes_by_kind["optimizer_state"] == 2 * 4 * count // 4
@@ -227,10 +229,10 @@ def test_a_level_takes_a_gpus_time_to_write_what_it_frees(tied):
 
 
 def test_fsdp2_gets_the_fastest_policy_that_fits_and_nothing_of_ours(tied):
-    by_hand = [tied.fsdp2(replace(LONG, checkpointing=policy)) for policy in POLICIES]
+    by_hand = [fsdp2_of(tied, replace(LONG, checkpointing=policy)) for policy in POLICIES]
     for outcome in by_hand:
-        assert tied.fsdp2(replace(LONG, budget=outcome.peak_bytes)) == outcome
-    assert tied.fsdp2(replace(LONG, budget=1000)) == replace(by_hand[-1], fits=False)
+        assert fsdp2_of(tied, replace(LONG, budget=outcome.peak_bytes)) == outcome
+    assert fsdp2_of(tied, replace(LONG, budget=1000)) == replace(by_hand[-1], fits=False)
     for policy in POLICIES:
         plain = tied.rehearsal(replace(LONG, checkpointing=policy))
         assert not plain.chunks_loss and not any(any(site.frees) for site in plain.trace.sites)

@@ -10,8 +10,10 @@ from benchmarks.published.runs import read_runs
 from fsdpc.compiler.offline.calibration import read_calibration
 from fsdpc.compiler.offline.devices import PRESETS, Ring, find_device
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import Job, Planner
+from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import find_source
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.roofline import Kernel
 from tests.cli.test_plan_command import CALIBRATION, HERE, ROOT
 
@@ -128,13 +130,13 @@ def test_a_calibration_finds_its_preset_by_the_cards_name(tmp_path):
     assert [found.device.seconds(kernel._replace(flops=n)) for n in (0, 1e12)] == [1e-3, 1]
 
 
-def test_fsdp2_may_fill_more_than_the_planner_would():
+def test_a_job_may_be_over_its_budget_and_still_fit_the_device():
     tied = Planner(find_source(f"{HERE}:Tied", False), None, Hardware(H100))
     job = Job(2, batch=2, seq=512, checkpointing="none")
-    peak, fits = tied.fsdp2(job).peak_bytes, []
-    for share in (0.97, 0.93):
+    peak, fits = fsdp2_of(tied, job).peak_bytes, []
+    for share in (1, 0.97, 0.93):
         device = replace(H100, measured_usable=int(share * peak))
         planner = Planner(tied.source, None, Hardware(device))
         planner.rehearsals = tied.rehearsals
-        fits.append(planner.fsdp2(job).fits)
-    assert fits == [True, False]
+        fits.append(((column := fsdp2_of(planner, job)).fits, column.fits_device))
+    assert fits == [(True, True), (False, True), (False, False)]

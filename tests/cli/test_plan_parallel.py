@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fsdpc.compiler.offline.calibration import read_calibration
 from fsdpc.compiler.offline.devices import PRESETS, Ring
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import Job, Planner
+from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import find_source
 from fsdpc.compiler.offline.parallel.exchanges import Exchange
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.remedies import remedies
 from tests.cli.test_plan_command import CALIBRATION, HERE, Tied
 from tests.support.ranks import DEVICE
@@ -116,7 +118,7 @@ def test_the_figures_follow_from_the_layout(planner):
     compute = sum(site.seconds for site in plain.trace.sites)
     assert outcome.compute_seconds == pytest.approx(compute, abs=1e-4 * outcome.step_seconds)
     assert outcome.tokens_per_second == pytest.approx(4 * 24 / outcome.step_seconds)
-    assert planner.fsdp2(job).tensor_parallel_seconds == outcome.tensor_parallel_seconds > 0
+    assert fsdp2_of(planner, job).tensor_parallel_seconds == outcome.tensor_parallel_seconds > 0
 
 
 def test_each_collective_is_on_its_own_link(tmp_path):

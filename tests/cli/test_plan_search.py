@@ -1,7 +1,9 @@
 """The questions of `fsdpc plan`. A planner that took no part in a search checks its answer."""
 
 import itertools
+import os
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,8 +14,11 @@ import fsdpc
 from fsdpc.cli.main import main
 from fsdpc.compiler.offline.devices import PRESETS
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import Job, Planner
+from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import Source
+from fsdpc.compiler.offline.planning.ahead import fsdp2_ahead
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.script import script_of
 from tests.cli.test_plan_command import HERE, WORDS, Tied
 from tests.support.ranks import DEVICE
@@ -156,3 +161,13 @@ def test_a_question_that_cannot_be_asked_is_refused(flags, words, capsys):
     assert main(["plan", f"{HERE}:Tied", *EAGER.split(), *flags.split()]) == 1
     out, err = capsys.readouterr()
     assert not out and words in err.splitlines()[-1]
+
+
+def test_a_second_process_makes_the_same_column(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    planner = Planner(Source("model", splittable, is_config=True), None, Hardware(PRESETS["h100"]))
+    job = replace(JOB, seq=8, checkpointing="auto")
+    with fsdp2_ahead(planner, job) as started:
+        column = fsdp2_of(planner, job, started)
+    assert list(planner.rehearsals) == [job.traced] or sys.platform != "linux"
+    assert column == fsdp2_of(planner, job)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 
 from fsdpc.compiler.offline.devices import PRESETS
 from fsdpc.compiler.offline.hardware import Hardware
-from fsdpc.compiler.offline.job import Job, Planner
+from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import Source, find_source
+from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.workloads.images import Images
 from fsdpc.compiler.offline.workloads.optimizers import update_of
 from fsdpc.runtime.model.interceptor import require_model_state
@@ -52,7 +55,7 @@ def real_footprints():
 def test_an_optimizer_takes_the_memory_that_training_counts(ranks, planner):
     pytest.importorskip("bitsandbytes")
     for name, (state, temporaries) in ranks(2).run(real_footprints)[0].items():
-        update = update_of(name, planner.weights(JOB), planner.rehearsal(JOB).layers)
+        update = update_of(name, planner.weights(JOB), planner.rehearsal(JOB).layers, on_cpu=True)
         assert update.state == state, name
         # On a CPU, bitsandbytes has temporaries that a GPU's kernels do not.
         assert update.temporaries == temporaries or name == "adamw-8bit", name
@@ -69,7 +72,7 @@ def test_offload_moves_the_state_to_the_host(planner):
 
 def test_a_reference_model_adds_its_shards_and_a_forward(planner):
     job = replace(JOB, microbatches=2)
-    for forecast in (lambda each: planner.plan(each)[0], planner.fsdp2):
+    for forecast in (lambda each: planner.plan(each)[0], partial(fsdp2_of, planner)):
         plain, both = forecast(job), forecast(replace(job, reference=True))
         assert both.peak_bytes_by_kind["reference_model"] == 2 * (LINEAR + TABLE) // 2
         assert both.model_flops == pytest.approx(4 / 3 * plain.model_flops)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fsdpc.compiler.offline.errors import PlanError
-from fsdpc.compiler.offline.job import Job, Outcome, Planner
+from fsdpc.compiler.offline.job import Job
+from fsdpc.compiler.offline.planning.outcome import Outcome
+from fsdpc.compiler.offline.planning.planner import Planner
 
 Flags = dict[str, Any]  # by the name of a `Job`'s field
 LAYOUT = ("replicas", "tensor_parallel", "expert_parallel", "batch", "microbatches", "offload")

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fsdpc.compiler.offline.errors import PlanError
-from fsdpc.compiler.offline.job import AUTO, POLICIES, Job, Outcome, Planner
+from fsdpc.compiler.offline.job import AUTO, POLICIES, Job
+from fsdpc.compiler.offline.planning.outcome import Outcome
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.answer import Flags, changes, fits
 from fsdpc.compiler.offline.search.sizes import smallest_cluster
 

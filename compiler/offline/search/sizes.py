@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fsdpc.compiler.offline.errors import PlanError
-from fsdpc.compiler.offline.job import MOST_TOKENS, Job, Planner
+from fsdpc.compiler.offline.job import MOST_TOKENS, Job
+from fsdpc.compiler.offline.planning.planner import Planner
 from fsdpc.compiler.offline.search.answer import (
     Answer,
     as_flags,

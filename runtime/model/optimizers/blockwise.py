@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.shards import Dims, Entry, State, hollow_twin
 
-_BLOCK = 256
+BLOCK = 256
 # Each moment, its scales, and the values of its 256 codes.
 _MOMENTS = (("state1", "absmax1", "qmap1"), ("state2", "absmax2", "qmap2"))
 _CHUNK, _DIM, _PARTS = "shard_length", "shard_dim", "parts"
@@ -93,7 +93,7 @@ class Blockwise:
             elif isinstance(found, DTensor) or not isinstance(moment, DTensor):
                 # From one process. `set_state_dict` has cut its scales as if they were a table.
                 found = DTensor.full_tensor(found) if isinstance(found, DTensor) else found
-                each = found.repeat_interleave(_BLOCK, -1)[..., : entry.shape.numel()]
+                each = found.repeat_interleave(BLOCK, -1)[..., : entry.shape.numel()]
                 each = entry.conformed(each.reshape(moment.shape), _dims(entry, moment))
                 each = compat.local(each)
                 _requantise(entry, state, name, scales, codes, _rows_first(entry, each))
@@ -137,12 +137,12 @@ class Blockwise:
         """Paged state counts too, since it stays on the device while there is room."""
         state = step = 0
         for entry in (each for each in entries if each.weight.shard_bytes):
-            probe = torch.empty(_BLOCK, device="cpu")
+            probe = torch.empty(BLOCK, device="cpu")
             made = _initial(
                 entry, probe, is_paged=False, name2qmap={"dynamic": probe, "udynamic": probe}
             )
             per_block = sum(made[n].nbytes for each in _MOMENTS for n in each[:2] if n in made)
-            state += per_block * entry.weight.layout.widest // _BLOCK
+            state += per_block * entry.weight.layout.widest // BLOCK
             # A GPU's kernels work in place. The CPU's decode the moments and make temporaries.
             copies = 2 * bool(entry.dim) * entry.weight.shard_bytes
             step = max(step, copies + entry.shard.is_cpu * 6 * 4 * entry.weight.layout.widest)
@@ -187,10 +187,10 @@ def _row_length(entry: Entry) -> int:
 def _blocks(entry: Entry, like: Tensor) -> Tensor:
     """For each row of this rank, the blocks that touch it. The last one fills what is left."""
     length = _row_length(entry)
-    most = (length + 2 * _BLOCK - math.gcd(length, _BLOCK) - 1) // _BLOCK
+    most = (length + 2 * BLOCK - math.gcd(length, BLOCK) - 1) // BLOCK
     starts = torch.arange(entry.span()[1], device=like.device)[:, None] * length
-    blocks = starts // _BLOCK + torch.arange(most, device=like.device)
-    return torch.minimum(blocks, (starts + length - 1) // _BLOCK)
+    blocks = starts // BLOCK + torch.arange(most, device=like.device)
+    return torch.minimum(blocks, (starts + length - 1) // BLOCK)
 
 
 def _table_placements(entry: Entry, count: int) -> tuple[Placement, ...]:
@@ -215,12 +215,12 @@ def _read_table(entry: Entry, state: State, name: str, scales: str, codes: str) 
     table = table[(0,) * len(entry.own_axes)]
     length = _row_length(entry)
     chunk, (start, count) = state[_CHUNK], entry.span()
-    if chunk == entry.chunk or not any(n * length % _BLOCK for n in (chunk, entry.chunk)):
-        state[scales] = table.new_zeros((*table.shape[:-2], -(-count * length // _BLOCK)))
+    if chunk == entry.chunk or not any(n * length % BLOCK for n in (chunk, entry.chunk)):
+        state[scales] = table.new_zeros((*table.shape[:-2], -(-count * length // BLOCK)))
         state[scales][..., _blocks(entry, table)] = table
         return
     rows = torch.arange(start, start + count, device=table.device)[:, None]
-    columns = (rows % chunk * length % _BLOCK + torch.arange(length, device=table.device)) // _BLOCK
+    columns = (rows % chunk * length % BLOCK + torch.arange(length, device=table.device)) // BLOCK
     each = table.gather(-1, columns.expand(*table.shape[:-1], length))
     _requantise(entry, state, name, scales, codes, each)
 
@@ -236,9 +236,9 @@ def _requantise(
     code = state[codes] = state[codes].to(device)
     values = code[old.to(device).int()] * each.to(device).reshape(old.shape)
     new = torch.zeros((lead.numel(), count), dtype=torch.uint8, device=device)
-    maxima = values.new_zeros((lead.numel(), -(-count // _BLOCK)))
+    maxima = values.new_zeros((lead.numel(), -(-count // BLOCK)))
     for index, flat in enumerate(values.reshape(new.shape) if count else ()):
-        new[index], found = quantize_blockwise(flat.contiguous(), code, blocksize=_BLOCK)
+        new[index], found = quantize_blockwise(flat.contiguous(), code, blocksize=BLOCK)
         maxima[index] = found.absmax
     state[scales] = maxima.view(*lead, maxima.shape[1])
     state |= _wrapped_moments(entry, {name: new.view(old.shape)})

@@ -32,16 +32,22 @@ class Entry:
 
     def __init__(self, optimizer: Optimizer, weight: Weight, place: tuple[int, int]) -> None:
         """`place` is the index of its group, and its index there."""
-        self.optimizer, self.weight, self.place = optimizer, weight, place
-        layout, self.settings = weight.layout, optimizer.param_groups[place[0]]
+        self.optimizer, self.place, param = optimizer, place, weight.param
+        cuts = [compat.sharded_dim(each) for each in param.placements]
+        self._locate(weight, optimizer.param_groups[place[0]], cuts, compat.local(param).detach())
+
+    def _locate(
+        self, weight: Weight, settings: State, cuts: list[int | None], shard: Tensor
+    ) -> None:
+        """All that a footprint reads. `cuts` has the dimension that each axis of the mesh cuts."""
+        self.weight, self.settings, self.cuts, self.shard = weight, settings, cuts, shard
+        layout = weight.layout
         self.shape, self.mesh = layout.param_shape, weight.param.device_mesh
         self.dims, self.axis = range(len(self.shape)), self.mesh.ndim - 1
         if isinstance(layout, PartitionedLayout):
             self.axis -= layout.own_mesh.ndim - len(layout.data_axes)
-        self.cuts = [compat.sharded_dim(each) for each in weight.param.placements]  # by axis
         self.dim = (self.cuts[self.axis] or 0) if self.shape else None
         self.own_axes = [axis for axis in self.axes(*self.dims) if axis > self.axis]
-        self.shard = compat.local(weight.param).detach()
 
     @property
     def state(self) -> State:
