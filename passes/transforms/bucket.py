@@ -94,8 +94,8 @@ def _by_layer(step: Step, costs: Costs) -> list[_Group]:
     for weight, uses in sites.items():
         stays = (weight.constant, weight.resident)
         ranks = (weight.link, weight.ranks, weight.replicas, weight.parts)
-        dtypes = (weight.group, weight.model, weight.dtype, weight.reduce_dtype, *stays, *ranks)
-        dtypes += (pieces.get(weight),)
+        owners = (weight.group, weight.model, pieces.get(weight))
+        dtypes = (*owners, weight.dtype, weight.reduce_dtype, *stays, *ranks)
         even = _even(costs.link(weight.link))
         # A large weight that backward does not read, such as an embedding, is not gathered again.
         apart = tuple(uses) in again and weight not in read_again and weight.bytes > 4 * even

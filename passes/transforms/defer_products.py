@@ -156,10 +156,11 @@ def _apply(choice: _Choice, step: Step, costs: Costs) -> None:
             new_bytes = sum(costs.sizes(shard).gradient for shard in piece.shards)
             peak = f"{_plus(live, held, costs)} + {new_bytes}"
             held -= _held(op, pieces, costs) * (piece is pieces[-1])
-            seconds = _scaled(piece.seconds, costs)
-            attrs = {"seconds": seconds, "peak": peak, "live": _plus(live, held, costs)}
-            made.append(step.site("fsdp.products", [], piece.shards, layer=op.layer, **attrs))
-            made[-1].raw.location = op.raw.location
+            site = step.site("fsdp.products", [], piece.shards, layer=op.layer)
+            site.set(seconds=_scaled(piece.seconds, costs), peak=peak)
+            site.set(live=_plus(live, held, costs))
+            site.raw.location = op.raw.location
+            made.append(site)
     step.body += made
     step.commit()
 

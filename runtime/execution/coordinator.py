@@ -21,13 +21,13 @@ from fsdpc.runtime.comm.channel import Merge, each_field, first, if_equal
 from fsdpc.runtime.comm.communicator import Peers
 from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
 from fsdpc.runtime.execution import predictions
-from fsdpc.runtime.execution.optimizer_steps import OptimizerSteps
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.predictions import Missed, Prediction, Predictions
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.staleness import Staleness
 from fsdpc.runtime.params.collectives import Gather, Reduce, Reduction, into_buckets
 from fsdpc.runtime.params.gradients import Gradients
+from fsdpc.runtime.params.optimizer_steps import OptimizerSteps
 from fsdpc.runtime.params.residents import Residents
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.reports import Report
