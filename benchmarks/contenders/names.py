@@ -47,7 +47,8 @@ _PRESETS = {
     "fsdpc-eager": ("auto", "eager"),
 }
 UNDER_TRAINER = "fsdpc-trainer"
-NAMES = (*PEERS, *_PRESETS, UNDER_TRAINER)
+CUDA_PATH = "fsdpc-cuda-path"  # on the CPU, with the streams and the transport of a GPU
+NAMES = (*PEERS, *_PRESETS, UNDER_TRAINER, CUDA_PATH)
 DEFAULT = (
     *("floor", "fsdp2-eager", "fsdp2", "fsdp2-tuned", "fair", "fair-tuned", "simplefsdp", "ddp"),
     *_PRESETS,
@@ -103,7 +104,8 @@ def budget_of(name: str) -> int | None:
 def fsdpc_options(name: str) -> dict[str, object]:
     if name in ABLATIONS:
         return {} if name == STOCK_REDUCE else {"passes": [name.removeprefix("no")]}
-    budget, kernels = _PRESETS.get(name) or (budget_of(name), "inductor")
+    preset = _PRESETS.get("fsdpc" if name == CUDA_PATH else name)
+    budget, kernels = preset or (budget_of(name), "inductor")
     return {"memory_budget": budget, "kernels": kernels}
 
 

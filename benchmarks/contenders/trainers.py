@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from benchmarks.contenders.names import STOCK_REDUCE, fsdpc_options
+from benchmarks.contenders.names import CUDA_PATH, STOCK_REDUCE, fsdpc_options
 from benchmarks.harness.jobs import Job
 from benchmarks.harness.models import Batch
 from benchmarks.harness.results import Forecast
@@ -59,6 +59,7 @@ class Trainer:
 class Fsdpc(Trainer):
     def __init__(self, name: str, model: nn.Module, job: Job, microbatches: int) -> None:
         import fsdpc  # here, so that the peers can race without it
+        from benchmarks.contenders.cuda_path import cuda_path
 
         # Contenders share a process only to take turns. Each would count the others' memory.
         fsdpc.runtime.model.sharding.ranks.COORDINATORS.clear()
@@ -66,7 +67,8 @@ class Fsdpc(Trainer):
         options |= {"offload_policy": offload_policy(job)}
         options |= {"mesh": model.data_mesh} if job.workload.tensor_parallel > 1 else {}
         options |= {"kernels": "eager"} if job.eager else {}
-        super().__init__(torch.compile(model, backend="fsdpc", options=options), job)
+        with cuda_path() if name == CUDA_PATH else nullcontext():
+            super().__init__(torch.compile(model, backend="fsdpc", options=options), job)
         if name == STOCK_REDUCE:
             _use_stock_reduce(self.model)
         self._accumulate = None

@@ -157,6 +157,20 @@ class _Flag:
                 pass
 
 
+class _CpuTurn:
+    __slots__ = ("previous", "off_link")
+
+    def __init__(self, previous: _Flag | None, off_link: _Flag) -> None:
+        self.previous, self.off_link = previous, off_link
+
+    def __enter__(self) -> None:
+        if self.previous is not None:
+            self.previous.wait()
+
+    def __exit__(self, *_: object) -> None:
+        self.off_link.set()
+
+
 class CpuEvent:
     def __init__(self, job: Job, previous: _Flag | None, after: list[_Flag]) -> None:
         self.job: Job | None = job
@@ -169,20 +183,11 @@ class CpuEvent:
             assert self.job is not None
             for earlier in self.after:
                 earlier.wait()
-            # Only this mode may write to buffers that were allocated in any mode.
-            with torch.inference_mode():
-                self.job(self._turn())
+            self.job(_CpuTurn(self.previous, self.off_link))
         except BaseException as error:
             self.error = error
         self.off_link.set()
         self.done.set()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        if self.previous is not None:
-            self.previous.wait()
-        yield
-        self.off_link.set()
 
     def synchronize(self) -> None:
         self.done.wait()
@@ -235,6 +240,7 @@ class CpuStreams:
         return time.thread_time()
 
 
+@torch.inference_mode()  # only this mode may write to buffers that were allocated in any mode
 def _serve(jobs: queue.SimpleQueue[CpuEvent | None]) -> None:
     while (event := jobs.get()) is not None:
         event.run()

@@ -1,6 +1,6 @@
 """How a bucket's bytes cross the link.
 
-An unsharded tensor here is padded to a multiple of the group's size, and viewed as one row per
+An unsharded tensor here is contiguous, padded to a multiple of the group's size, and viewed as one row per
 rank. Each method allocates the buffers that it needs before it returns its job, so running out of
 memory does not leave a collective half done. See Note [Buffer lifetime].
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from fsdpc.runtime.comm.streams import Job, Turn
 _PIECE = 1 << 19  # elements
 # A smaller tensor is copied into a shared buffer, which is quicker than a transfer of its own.
 _SMALL_BYTES = 256 << 10
+_COMMON_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.uint8}
+_NOTHING = nullcontext()
 
 # torch 2.13 renamed these.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -72,14 +75,16 @@ class Transport:
         raise NotImplementedError
 
     def _width(self, gradient: Tensor) -> int:
-        return -(-len(gradient) // self.size) * math.prod(gradient.shape[1:])
+        length = gradient.shape[0]
+        return length and -(-length // self.size) * (gradient.numel() // length)
 
-    def _is_sendable(self, gradient: Tensor, out: Tensor) -> bool:
+    def _is_sendable(self, gradient: Tensor, width: int, dtype: torch.dtype) -> bool:
         """Whether it can be reduced from where it lies."""
         return (
-            gradient.dtype == out.dtype
-            and not is_scaled_early(out.dtype)
-            and len(gradient) % self.size == 0
+            type(gradient) is Tensor
+            and gradient.dtype == dtype
+            and not is_scaled_early(dtype)
+            and gradient.numel() == width * self.size
             and gradient.is_contiguous()
         )
 
@@ -103,54 +108,62 @@ class CoalescedTransport(Transport):
         return unsharded_bytes * (copied or cls.packs(unsharded_bytes))
 
     def gather(self, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> Job:
-        pairs = [pair for pair in zip(shards, gathered, strict=True) if pair[1].numel()]
-        small = [pair for pair in pairs if self.packs(pair[1].nbytes)]
-        transfers, copies = [], []
-        for shard, unsharded in pairs:
-            if self.packs(unsharded.nbytes):
+        transfers, copies, small, sent, widths = [], [], [], [], []
+        are_full = True  # the small ones' shards fill their rows
+        for shard, unsharded in zip(shards, gathered, strict=True):
+            width = unsharded.shape[1]
+            fills_row = shard.dtype == unsharded.dtype and shard.numel() == width
+            if not width:
                 continue
-            if _fills_row(shard, unsharded):
-                transfers.append((unsharded.view(-1), shard))
+            if self.packs(unsharded.nbytes):
+                small.append(unsharded)
+                sent.append(shard)
+                widths.append(width)
+                are_full &= fills_row
+            elif fills_row:
+                transfers.append((compat.flat(unsharded), shard))
             else:
-                transfers.append((unsharded.view(-1), row := unsharded[self.rank]))
+                transfers.append((compat.flat(unsharded), row := unsharded[self.rank]))
                 copies.append((row, shard))
         if small:
-            widths = [unsharded.shape[1] for _, unsharded in small]
-            packed = self.allocate(gathered[0], sum(widths))
-            transfers.append((packed.view(-1), mine := packed[self.rank]))
-            copies += zip(mine.split_with_sizes(widths), (each for each, _ in small), strict=True)
+            packed = self.allocate(gathered[0], width := sum(widths))
+            transfers.append((compat.flat(packed), mine := _part(packed, self.rank * width, width)))
+            if not are_full:
+                copies += zip(mine.split_with_sizes(widths), sent, strict=True)
 
         def job(turn: Turn) -> None:
+            if small and are_full:
+                torch.cat(sent, out=mine)
             _fill(copies)
             with turn:
                 if transfers:
                     self.all_gather(transfers)
             if small:
-                torch.split_with_sizes_copy(packed, widths, dim=1, out=[w for _, w in small])
+                torch.split_with_sizes_copy(packed, widths, dim=1, out=small)
 
         return job
 
     def reduce(self, gradients: Sequence[Tensor], out: Tensor, scales: Scales) -> Job:
         # All ranks must cut the bucket alike, so only shapes decide: a gradient's own dtype and
         # strides may differ between them. Small neighbours share a transfer, in the bucket's order.
-        runs: list[tuple[bool, list[Tensor]]] = []
-        for gradient in (each for each in gradients if each.numel()):
-            packs = self.packs(self._width(gradient) * self.size * out.itemsize)
-            if packs and runs and runs[-1][0]:
+        runs: list[tuple[bool, list[Tensor], list[int]]] = []
+        dtype, row_bytes = out.dtype, self.size * out.itemsize
+        for gradient in gradients:
+            if width := self._width(gradient):
+                packs = self.packs(width * row_bytes)
+                if not (packs and runs and runs[-1][0]):
+                    runs.append((packs, [], []))
                 runs[-1][1].append(gradient)
-            else:
-                runs.append((packs, [gradient]))
-        parts = out.split_with_sizes([sum(map(self._width, run)) for _, run in runs])
-        transfers, packings, stagings = [], [], []
-        for (packs, run), part in zip(runs, parts, strict=True):
-            buffer = run[0]
+                runs[-1][2].append(width)
+        transfers, packings, stagings, start = [], [], [], 0
+        for packs, run, widths in runs:
+            buffer, width = run[0], sum(widths)
             if packs:
-                packings.append(
-                    (_packable(run, out.dtype), buffer := self.allocate(out, len(part)))
-                )
-            elif not self._is_sendable(run[0], out):
-                stagings.append((run[0], buffer := self.allocate(out, len(part))))
-            transfers.append((part, buffer.view(-1)))
+                packings.append((_packable(run, dtype), buffer := self.allocate(out, width)))
+            elif not self._is_sendable(run[0], width, dtype):
+                stagings.append((run[0], buffer := self.allocate(out, width)))
+            transfers.append((_part(out, start, width), compat.flat(buffer)))
+            start += width
         before, after = scales
 
         def job(turn: Turn) -> None:
@@ -169,14 +182,17 @@ class CoalescedTransport(Transport):
         return like.new_empty(self.size, width)
 
     def all_gather(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        with compat.coalescing(self.group):
+        with self._one_launch(transfers):
             for unsharded, mine in transfers:
-                _all_gather(_as_bytes(unsharded), _as_bytes(mine), self.group)
+                _all_gather(_as_sent(unsharded), _as_sent(mine), self.group)
 
     def reduce_scatter(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        with compat.coalescing(self.group):
+        with self._one_launch(transfers):
             for part, unsharded in transfers:
                 _reduce_scatter(part, unsharded, group=self.group)
+
+    def _one_launch(self, transfers: Sequence[object]) -> AbstractContextManager[None]:
+        return compat.coalescing(self.group) if len(transfers) > 1 else _NOTHING
 
 
 class PackedTransport(CoalescedTransport):
@@ -185,13 +201,6 @@ class PackedTransport(CoalescedTransport):
     @classmethod
     def packs(cls, unsharded_bytes: int) -> bool:
         return True
-
-    def all_gather(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        unsharded, mine = transfers[0]
-        _all_gather(_as_bytes(unsharded), _as_bytes(mine), self.group)
-
-    def reduce_scatter(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        _reduce_scatter(*transfers[0], group=self.group)
 
 
 class CustomTransport(PackedTransport):
@@ -240,36 +249,38 @@ class DirectTransport(Transport):
 
     def gather(self, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> Job:
         def job(turn: Turn) -> None:
-            rows = [unsharded.unbind() for unsharded in gathered]
-            copies = [(row[self.rank], shard) for row, shard in zip(rows, shards, strict=True)]
-            # A shard that needs no cast or padding is sent as it is, and copied while it travels.
-            as_is = list(map(_fills_row, shards, gathered))
-            _fill([copy for copy, later in zip(copies, as_is, strict=True) if not later])
+            exchanges, first, later = [], [], []
+            for shard, unsharded in zip(shards, gathered, strict=True):
+                if not (width := unsharded.shape[1]):
+                    continue
+                own = _part(unsharded, self.rank * width, width)
+                # A shard that needs no cast or padding is sent as it is, and copied as it travels.
+                as_is = shard.dtype == own.dtype and shard.numel() == width
+                (later if as_is else first).append((own, shard))
+                inboxes = [_part(unsharded, peer * width, width) for peer in self.peers]
+                exchanges.append(([shard if as_is else own] * len(inboxes), inboxes))
+            _fill(first)
             with turn:
-                works = [
-                    work
-                    for (own, shard), row, direct in zip(copies, rows, as_is, strict=True)
-                    for work in self._swap([(shard if direct else own, row[p]) for p in self.peers])
-                ]
+                works = [work for each in exchanges for work in self._swap(*each)]
                 try:
-                    _fill([copy for copy, later in zip(copies, as_is, strict=True) if later])
+                    _fill(later)
                 finally:
                     _wait(works)
 
         return job
 
     def reduce(self, gradients: Sequence[Tensor], out: Tensor, scales: Scales) -> Job:
-        widths = list(map(self._width, gradients))
+        widths, dtype = list(map(self._width, gradients)), out.dtype
         buffers = [
-            gradient if self._is_sendable(gradient, out) else out.new_empty(self.size, width)
-            for gradient, width in zip(gradients, widths, strict=True)
+            each if self._is_sendable(each, width, dtype) else out.new_empty(self.size, width)
+            for each, width in zip(gradients, widths, strict=True)
         ]
         inboxes = [out, *(torch.empty_like(out) for _ in self.peers[1:])]
         before, after = scales
 
         def finish(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
             total, *others = incoming
-            (total.add_ if self.peers else total.copy_)(outgoing[self.rank])
+            (total.add_ if self.peers else total.copy_)(outgoing[-1])
             for other in others:
                 total.add_(other)
             if after != 1:
@@ -277,22 +288,16 @@ class DirectTransport(Transport):
 
         def job(turn: Turn) -> None:
             _stage([(g, b) for g, b in zip(gradients, buffers, strict=True) if b is not g], before)
-            parts = zip(*(inbox.split_with_sizes(widths) for inbox in inboxes), strict=True)
             # Each piece is summed while the next ones travel, so little is left at the end.
-            pieces = [
-                piece
-                for buffer, width, part in zip(buffers, widths, parts, strict=True)
-                for piece in zip(
-                    _in_pieces(buffer.view(self.size, width).unbind()),
-                    _in_pieces(part),
-                    strict=True,
-                )
-            ]
+            pieces, start, order = [], 0, (*self.peers, self.rank)
+            for buffer, width in zip(buffers, widths, strict=True):
+                for at in range(0, width, _PIECE):
+                    length = min(_PIECE, width - at)
+                    outgoing = [_part(buffer, rank * width + at, length) for rank in order]
+                    pieces.append((outgoing, [_part(each, start + at, length) for each in inboxes]))
+                start += width
             with turn:
-                works = [
-                    self._swap([(outgoing[peer], incoming[i]) for i, peer in enumerate(self.peers)])
-                    for outgoing, incoming in pieces
-                ]
+                works = [self._swap(*piece) for piece in pieces]
                 for index, piece_works in enumerate(works):
                     if index:
                         finish(*pieces[index - 1])
@@ -302,22 +307,26 @@ class DirectTransport(Transport):
 
         return job
 
-    def _swap(self, boxes: Sequence[tuple[Tensor, Tensor]]) -> list[dist.Work]:
-        """Starts to exchange an outbox and an inbox with each peer."""
-        messages = [each for each in zip(self.peers, boxes, strict=True) if each[1][0].numel()]
-        works = [self.group.recv([inbox], peer, 0) for peer, (_, inbox) in messages]
-        return works + [self.group.send([outbox], peer, 0) for peer, (outbox, _) in messages]
+    def _swap(self, outboxes: Sequence[Tensor], inboxes: Sequence[Tensor]) -> list[dist.Work]:
+        """Starts to exchange an outbox and an inbox with each peer, in the order of `peers`."""
+        works = [self.group.recv([inboxes[at]], peer, 0) for at, peer in enumerate(self.peers)]
+        return works + [self.group.send([outboxes[at]], p, 0) for at, p in enumerate(self.peers)]
+
+
+def _part(contiguous: Tensor, start: int, length: int) -> Tensor:
+    """A flat run of its elements."""
+    return compat.alias(contiguous, (length,), (1,), start)
 
 
 def _packable(gradients: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """`interleave` takes one dtype, and would allocate for a tensor that is not contiguous."""
-    if any(each.dtype != gradients[0].dtype for each in gradients):
+    if len({each.dtype for each in gradients}) > 1:
         return [each.to(dtype).contiguous() for each in gradients]
     return [each.contiguous() for each in gradients]
 
 
 def _pack(gradients: Sequence[Tensor], packed: Tensor, scale: float) -> None:
-    compat.interleave(gradients, len(packed), packed)
+    compat.interleave(gradients, packed.shape[0], packed)
     if scale != 1:
         packed.mul_(scale)
 
@@ -339,24 +348,17 @@ def _wait(works: Sequence[dist.Work]) -> None:
         work.wait()
 
 
-def _in_pieces(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-    """Cuts flat tensors of one length alike."""
-    if len(tensors[0]) <= _PIECE:
-        return [tensors]
-    return list(zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True))
-
-
-def _fills_row(shard: Tensor, unsharded: Tensor) -> bool:
-    return shard.dtype == unsharded.dtype and shard.numel() == unsharded.shape[1]
-
-
 def _fill(copies: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copies each shard to the start of its row."""
-    if copies := [(row, shard) for row, shard in copies if shard.numel()]:
-        rows = [row if len(row) == len(shard) else row[: len(shard)] for row, shard in copies]
-        compat.copy_each(rows, [shard for _, shard in copies], non_blocking=True)
+    rows, shards = [], []
+    for row, shard in copies:
+        if length := shard.numel():
+            rows.append(row if row.numel() == length else row[:length])
+            shards.append(shard)
+    if rows:
+        compat.copy_each(rows, shards, non_blocking=True)
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def _as_sent(tensor: Tensor) -> Tensor:
     """Backends lack some dtypes, and a gather does no arithmetic."""
-    return tensor.view(torch.uint8)
+    return tensor if tensor.dtype in _COMMON_DTYPES else tensor.view(torch.uint8)

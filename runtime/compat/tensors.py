@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import guards
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -18,6 +19,18 @@ tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 is_symbolic_zero = Tensor._is_zerotensor  # it has no memory
 copy_each = torch._foreach_copy_
+
+# `alias(tensor, shape, strides, further_offset)` is `as_strided(...).data` at a tenth of the cost,
+# as Inductor's code has it. It takes no subclass, checks no bounds, and no dispatch mode sees it.
+alias: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor]
+alias = guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """As `reshape(-1)`, for a use that autograd and the version counter need not know of."""
+    if type(tensor) is Tensor and tensor.is_contiguous():
+        return alias(tensor, (tensor.numel(),), (1,), 0)
+    return tensor.detach().reshape(-1)
 
 
 def _device_modes() -> int:
@@ -107,12 +120,15 @@ def interleave(tensors: Sequence[Tensor], parts: int, out: Tensor) -> None:
 
 
 _PLAIN = {Tensor, nn.Parameter}
-_has_storage, _storage_id = torch._C._has_storage, torch._C._storage_id  # type: ignore[attr-defined]
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def storage_id(tensor: Tensor) -> int | None:
     """Identifies the memory behind a dense tensor while that memory lives."""
-    return _storage_id(tensor) if type(tensor) in _PLAIN and _has_storage(tensor) else None
+    try:
+        return _storage_id(tensor) if type(tensor) in _PLAIN else None
+    except RuntimeError:  # it is sparse, or has no memory for another reason
+        return None
 
 
 def count_as_dense(kind: type[Tensor]) -> None:
@@ -222,7 +238,11 @@ def dtensor_like(shard: Tensor, like: Any) -> DTensor:
 
 def dtensor_version(tensor: Any) -> tuple[int, int, int | None]:
     """Changes with a write to the DTensor, a write to its shard, or a new shard."""
-    return version(tensor), version(tensor._local_tensor), storage_id(tensor._local_tensor)
+    shard = tensor._local_tensor
+    try:
+        return tensor._version, shard._version, storage_id(shard)
+    except RuntimeError:
+        return version(tensor), version(shard), storage_id(shard)
 
 
 def _overloads(name: str) -> list[Any]:

@@ -48,6 +48,9 @@ class SavedWeight(Note):
             unsharded = unsharded.view(self.dtype)
         elif unsharded.dtype != self.dtype:
             unsharded = unsharded.to(self.dtype)
+        elif self.weight.resident is None:  # a write to a resident has to move its version
+            shape, strides, offset = self.geometry
+            return compat.alias(unsharded, shape, strides, offset - unsharded.storage_offset())
         return unsharded.as_strided(*self.geometry)
 
 
@@ -100,23 +103,21 @@ class SavedTensors:
 
     def owner(self, tensor: Tensor) -> tuple[Call, Weight] | None:
         """The unsharded weight that `tensor` is, or is a view or a cast of."""
-        owner = self.iteration.open.get(storage := compat.storage_id(tensor))
-        if owner is None and storage and self.unit_call and self.unit_call.params.cacheable:
-            number = self.unit_call.params.cacheable.get(tensor.untyped_storage())
-            owner = next(
-                ((self.unit_call, w) for w in self.unit_call.gathered if w.id == number), None
-            )
+        return self._owner(tensor, compat.storage_id(tensor))
+
+    def _owner(self, tensor: Tensor, storage: int | None) -> tuple[Call, Weight] | None:
+        owner, call, dtype = self.iteration.open.get(storage), self.unit_call, tensor.dtype
+        if owner is None and storage and call and call.params.cacheable is not None:
+            number = call.params.cacheable.get(tensor.untyped_storage())
+            owner = next(((call, w) for w in call.gathered if w.id == number), None)
+        if owner is None:
+            if dtype.itemsize != 2 or (owner := _source_of_cast(tensor)) is None:
+                return None
         # A hooked weight's buffer holds tensors of several dtypes.
-        has_one_dtype = owner is not None and not isinstance(owner[1], HookedWeight)
-        if (
-            owner
-            and has_one_dtype
-            and (tensor.dtype != owner[1].compute_dtype or tensor.is_complex())
-        ):
-            return None
-        if owner is None and tensor.dtype.itemsize == 2:
-            owner = _source_of_cast(tensor)
-        return owner if owner is not None and self.unit_call in (None, owner[0]) else None
+        elif dtype != owner[1].compute_dtype or dtype.is_complex:
+            if not isinstance(owner[1], HookedWeight):
+                return None
+        return owner if call is None or call is owner[0] else None
 
     @compat.untraced
     def pack(self, tensor: Tensor) -> Any:
@@ -129,11 +130,12 @@ class SavedTensors:
             parts = compat.plain_parts(tensor)
             if parts[0] is not tensor and any(map(self.owner, parts)):
                 return SavedSubclass(tensor, self)
-        if (owner := self.owner(tensor)) is not None:
+        storage = compat.storage_id(tensor)
+        if (owner := self._owner(tensor, storage)) is not None:
             if profiler is not None:
                 profiler.saved(None)
             return SavedWeight(*owner, tensor)
-        if compat.storage_id(tensor) and not compat.in_backward():
+        if storage and not compat.in_backward():
             activations.saved += (size := tensor.nbytes)
             self.iteration.recorder.site.saved += size
             if activations.dropping and (note := activations.dropping.get(place_of(tensor))):
@@ -142,8 +144,9 @@ class SavedTensors:
             profiler.saved(tensor)
         if self.outer is not None:
             return self.outer[0](tensor)
-        # Hooks switch off autograd's own check for in-place changes.
-        return tensor.detach(), compat.version(tensor)
+        # An output would tie its node into a cycle. And hooks switch off autograd's own check for
+        # in-place changes.
+        return tensor.detach() if tensor.requires_grad else tensor, compat.version(tensor)
 
     @compat.untraced
     def unpack(self, saved: Any) -> Tensor:

@@ -46,9 +46,10 @@ class UnitCall:
             trainable = [weight for weight in weights if weight.param.requires_grad]
             self.shown = {w: w.layout.present(each) for w, each in self.gathered.items()}
             if trainable and torch.is_grad_enabled():
-                # The copy gives the layer a second node, for `_after_node`.
+                # The copy or view gives the layer a second node, for `_after_node`.
+                token = _token(iteration, params, recomputing)
                 device = iteration.coordinator.peers.device
-                token = _token(iteration, params, recomputing).to(device, copy=True)
+                token = token.to(device, copy=True) if recomputing else token.view(0)
                 attached = _Attach.apply(token, self, trainable)
                 self.shown.update(zip(trainable, attached, strict=True))
                 for weight in trainable if params.is_partitioned else ():
@@ -61,6 +62,7 @@ class UnitCall:
         for weight, storage in zip(self.gathered, self.storages, strict=True):
             iteration.open[storage] = (self, weight)
         if compat.has_dispatch_modes():
+            params.cacheable = params.cacheable or weakref.WeakKeyDictionary()
             params.cacheable.update((t.untyped_storage(), w.id) for w, t in self.gathered.items())
 
     def close(self) -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -53,7 +52,7 @@ class Collective:
         entered: list[bool] = []
         on_link = self.comm is None or not self.comm.own_queue
         try:
-            self._queue(self.stream, self.kind, lambda t: job(_noting(t, entered)), on_link)
+            self._queue(self.stream, self.kind, lambda t: job(_Noting(t, entered)), on_link)
             entered.append(True)
         finally:
             self.launched = bool(entered)
@@ -94,11 +93,21 @@ class Collective:
             ) from error
 
 
-@contextlib.contextmanager
-def _noting(turn: Turn, entered: list[bool]) -> Iterator[None]:
-    with turn:
-        yield
-        entered.append(True)
+class _Noting:
+    """A turn that notes when a job has got through it."""
+
+    __slots__ = ("turn", "entered")
+
+    def __init__(self, turn: Turn, entered: list[bool]) -> None:
+        self.turn, self.entered = turn, entered
+
+    def __enter__(self) -> None:
+        self.turn.__enter__()
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        if kind is None:
+            self.entered.append(True)
+        self.turn.__exit__(kind, error, trace)
 
 
 class Gather(Collective):
@@ -138,10 +147,8 @@ class Gather(Collective):
             for finish in finishers:
                 finish()
 
-        # `.data` has a version counter of its own, so the job's writes do not count as edits. It
-        # also has no base, on which Dynamo would guard.
-        self.tensors = {w: tensor.data for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
-        self.tensors |= {weight: buffer.data for weight, buffer in buffers.items()}
+        self.tensors = {w: tensor for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
+        self.tensors |= {weight: buffer.data for weight, buffer in buffers.items()}  # as rebuilt
         self.submit(job)
         self.packed = {}
 
@@ -242,12 +249,13 @@ class Reduction(Collective):
         result, self.result = self.result, None
         if result is None:  # it ran out of memory, so the step fails
             return
-        parts = result.split_with_sizes([weight.width for weight in self.bucket])
-        for weight, part in zip(self.bucket, parts, strict=True):
+        start = 0
+        for weight in self.bucket:
             if self.is_last:
-                weight.add_reduced(part, into_grad)
+                weight.add_reduced(result, start, into_grad)
             else:
-                weight.add_partial(part)
+                weight.add_partial(result[start : start + weight.width])
+            start += weight.width
 
 
 class Reduce(Reduction):

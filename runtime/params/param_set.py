@@ -32,7 +32,7 @@ class ParamSet:
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
         # Storages of unsharded weights that a selective checkpoint may replay views of.
-        self.cacheable: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.cacheable: weakref.WeakKeyDictionary[Any, int] | None = None
 
     def add(self, weight: Weight) -> None:
         self.weights.append(weight)

@@ -150,8 +150,7 @@ class Weight:
         shard.copy_(torch.where(mine == shard.to(mine.dtype), shard, mine))
 
     def shard(self) -> Tensor:
-        shard = compat.local(self.param)
-        return self.layout.row(shard.detach() if shard.requires_grad else shard)
+        return self.layout.row(compat.local(self.param))
 
     def can_compare(self, unsharded: Tensor) -> bool:
         """Whether `matches` can tell."""
@@ -196,8 +195,8 @@ class Weight:
     def add_partial(self, flat: Tensor) -> None:
         self.partial = flat if self.partial is None else self.partial.add_(flat)
 
-    def add_reduced(self, flat: Tensor, into_grad: bool) -> None:
-        shard = self.layout.gradient_part(flat)
+    def add_reduced(self, rows: Tensor, start: int, into_grad: bool) -> None:
+        shard = self.layout.gradient_part(rows, start)
         grad = self.param.grad
         if into_grad and grad is not None and not compat.has_gradient_hooks(self.param):
             # If no rank used the weight this adds zeros, so it need not wait to hear who did.

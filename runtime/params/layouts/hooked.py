@@ -90,7 +90,7 @@ class HookedLayout(PlainLayout):
 
     def row(self, part: Tensor) -> Tensor:
         """Its values, unless it `is_quantized`. A gather for a module goes through the hooks."""
-        return compat.plain_parts(part)[0].reshape(-1)
+        return compat.flat(compat.plain_parts(part)[0])
 
     def present(self, unsharded: Tensor) -> Tensor:
         packing = self.packings[unsharded.untyped_storage()]

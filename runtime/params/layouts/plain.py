@@ -50,14 +50,14 @@ class PlainLayout:
         return compat.make_dtensor(part, self.mesh, self.placements, self.param_shape)
 
     def row(self, part: Tensor) -> Tensor:
-        return (part.movedim(self.dim, 0) if self.dim else part).reshape(-1)
+        return compat.flat(part.detach().movedim(self.dim, 0) if self.dim else part)
 
     def rebuild(self, rows: Tensor) -> tuple[Tensor, Callable[[], object] | None]:
         if not self.dim:
-            return rows.as_strided(self.shape, self.strides), None
+            return compat.alias(rows, self.shape, self.strides, 0), None
         target = rows.new_empty(self.shape)
         source = rows.view(self.padded_shape)[: self.shape[self.dim]].movedim(0, self.dim)
-        return target, lambda: target.copy_(source)
+        return target.data, lambda: target.copy_(source)
 
     def present(self, unsharded: Tensor) -> Tensor:
         return unsharded
@@ -73,6 +73,6 @@ class PlainLayout:
             return gradient.expand(self.ranks)
         return gradient.movedim(self.dim, 0) if self.dim else gradient
 
-    def gradient_part(self, row: Tensor) -> Tensor:
-        part = row.as_strided(self.own_shape, self.own_strides)
+    def gradient_part(self, rows: Tensor, start: int) -> Tensor:
+        part = compat.alias(rows, self.own_shape, self.own_strides, start)
         return part.movedim(0, self.dim).contiguous() if self.dim else part

@@ -33,10 +33,14 @@ class ShardLayout(Protocol):
         """What the script sees of such a part."""
 
     def row(self, part: Tensor) -> Tensor:
-        """What this rank sends for its part. It is flat, and may be shorter than `width`."""
+        """What this rank sends for its part. It is flat, detached and at most `width` long."""
 
     def rebuild(self, rows: Tensor) -> tuple[Tensor, Callable[[], object] | None]:
-        """The unsharded tensor, and any work that it needs once `rows` have arrived."""
+        """The unsharded tensor, and any work that it needs once `rows` have arrived.
+
+        The tensor has a version counter of its own, so that the gather's writes do not count as
+        edits. It also has no base, on which Dynamo would guard.
+        """
 
     def present(self, unsharded: Tensor) -> Tensor:
         """What a module computes with, on the same memory. It has no autograd node."""
@@ -50,5 +54,5 @@ class ShardLayout(Protocol):
     def gradient_rows(self, gradient: Tensor) -> Tensor:
         """An unsharded gradient with the dimension to scatter first. The transport pads it."""
 
-    def gradient_part(self, row: Tensor) -> Tensor:
-        """This rank's part of a gradient, from its reduced row."""
+    def gradient_part(self, rows: Tensor, start: int) -> Tensor:
+        """This rank's part of a gradient, whose reduced row begins at `start` in flat `rows`."""
