@@ -240,7 +240,10 @@ def test_the_targets_cover_every_workload_and_take_overrides() -> None:
         ("long", "slow", 1),
         ("reference", "slow", 1, 4),
         ("split", "slow", 1),
+        ("tiny", "loopback", 1),
     ]
+    assert runs[-1].fake_world == 8 and not runs[-1].memory
+    assert options.runs(["--targets", "host", "--ranks", "2"])[0].fake_world is None
     assert all(run.memory and {"floor", "fair", "fsdpc"} <= {*run.contenders} for run in runs[:5])
     assert runs[0].cold_starts == ["fair", "fsdpc"]
     (run,) = options.runs(["--targets", "lora", "--steps", "2", "--times-only"])

@@ -45,7 +45,9 @@ class _Stream:
 
 
 class _CudaPath(Platform):
-    def new_streams(self) -> CudaStreams:
+    reuses_buffers = False
+
+    def new_streams(self, alone: bool = False) -> CudaStreams:
         compute = _Stream()
         cuda = SimpleNamespace(
             Event=_Event, Stream=_Stream, current_stream=lambda _: compute, set_stream=_nothing

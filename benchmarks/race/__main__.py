@@ -23,7 +23,8 @@ from benchmarks.reports.table import format_race
 
 def main(argv: list[str]) -> int:
     runs = options.runs(argv)
-    cluster = options.cluster_of(runs[0], gpus := torch.cuda.device_count())
+    real = next((run for run in runs if not run.fake_world), runs[0])
+    cluster = options.cluster_of(real, gpus := torch.cuda.device_count())
     link_names = [usable_links(run.link, cluster, ["-m", "benchmarks.race", *argv]) for run in runs]
     races: list[summary.Record] = []
     if runs[0].left_out:

@@ -34,10 +34,10 @@ def runs(argv: list[str]) -> list[argparse.Namespace]:
     args = parse(argv)
     if args.targets is None:
         return [args]
-    return [
-        parse([*f"{targets.SHARED} {targets.TARGETS[name]}".split(), *argv])
-        for name in dict.fromkeys(args.targets or targets.TARGETS)
-    ]
+    own = [targets.TARGETS[name] for name in dict.fromkeys(args.targets or targets.TARGETS)]
+    if args.ranks or _under_torchrun():
+        own = [each.replace(targets.FAKE_WORLD, "") for each in own]
+    return [parse([*f"{targets.SHARED} {each}".split(), *argv]) for each in own]
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """The races of `make bench`, each as the arguments that would run it alone."""
 
 _SHARDED = "floor fair fair-tuned fsdpc"
+FAKE_WORLD = "--fake-world 8"
 TARGETS = {
     "reference": f"--workload reference --link slow --contenders {_SHARDED} fsdp2 fsdpc-min "
     "fsdpc@fair --compile-time",
@@ -13,6 +14,8 @@ TARGETS = {
     "--contenders fsdpc fsdpc-trainer --times-only",
     "split": "--workload split --link slow --ranks 4 --contenders fair fair-tuned fsdpc "
     "--times-only",
+    "host": "--workload tiny --layers 32 --batch 1 --seq 4 --link loopback --steps 60 "
+    f"--contenders floor fair fsdpc fsdpc-cuda-path --times-only {FAKE_WORLD}",
 }
 SHARED = "--steps 5 --memory --json results/bench.json"
 COLD_STARTS = ("fair", "fsdpc")  # each costs a minute or two, and the others compile the same

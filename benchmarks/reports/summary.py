@@ -96,6 +96,8 @@ def _row(job: Job, result: Result, race: list[Result]) -> Record:
 def _speed(job: Job, result: Result, race: list[Result]) -> Record:
     bests = {other.contender: min(other.seconds) for other in race}
     best, floor = bests[result.contender], bests.get("floor")
+    fair = bests.get("fair")
+    is_host_time = job.cluster.fake and floor and fair
     workload, forecast = job.workload, result.forecast
     tokens = workload.batch * workload.seq * result.microbatches
     layer_calls = workload.layers * result.microbatches
@@ -107,9 +109,10 @@ def _speed(job: Job, result: Result, race: list[Result]) -> Record:
         "tokens_per_second_per_rank": tokens / best,
         "times_floor": _ratio(best, floor),
         "speedup_over_fsdp2": _ratio(bests.get("fsdp2"), best),
-        "speedup_over_fair": _ratio(bests.get("fair"), best),
+        "speedup_over_fair": _ratio(fair, best),
         # On a tiny model with a fake world, this is the host time that sharding adds to a layer.
         "seconds_over_floor_per_layer": (best - floor) / layer_calls if floor else None,
+        "host_time_against_fair": _ratio(best - floor, fair - floor) if is_host_time else None,
         "first_step_seconds": result.warmup_seconds[0],
         "time_error": _error(forecast.step_seconds, best) if forecast else None,
     }

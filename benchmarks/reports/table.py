@@ -15,6 +15,7 @@ _MEASURED: list[Column] = [
     ("vs fsdp2", "speedup_over_fsdp2", 1, ".2f"),
     ("vs fair", "speedup_over_fair", 1, ".2f"),
     ("+ms/layer", "seconds_over_floor_per_layer", 1e3, ".2f"),
+    ("of fair's", "host_time_against_fair", 1, ".2f"),
     ("first s", "first_step_seconds", 1, ".1f"),
     ("cold s", "cold_seconds", 1, ".1f"),
     ("warm s", "warm_seconds", 1, ".1f"),

@@ -77,6 +77,7 @@ class RooflineStreams(CpuStreams):
 
 class OfflinePlatform(Platform):
     flops_per_byte = CudaPlatform.flops_per_byte
+    reuses_buffers = False
 
     def __init__(self, seconds: Callable[[Kernel], float]) -> None:
         super().__init__(torch.device("meta"))
@@ -88,7 +89,7 @@ class OfflinePlatform(Platform):
         self.launched: list[tuple[Site, Kernel]] = []
         self.coordinator: Coordinator[Iteration] | None = None
 
-    def new_streams(self) -> RooflineStreams:
+    def new_streams(self, alone: bool = False) -> RooflineStreams:
         return self.streams
 
     def transport(self, group: dist.ProcessGroup) -> IdleTransport:

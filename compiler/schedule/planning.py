@@ -19,13 +19,14 @@ from fsdpc.compiler.schedule.importer import declare, import_step, source_of
 from fsdpc.compiler.schedule.lowering import MARGIN, Lowering, Stage
 from fsdpc.passes.analysis.levels import LayerLevel, layer_levels
 from fsdpc.passes.analysis.links import LinkUse, link_uses
-from fsdpc.passes.analysis.memory import UNCHANGED
+from fsdpc.passes.analysis.memory import UNCHANGED, WEIGHTS
 from fsdpc.passes.analysis.timeline import simulate
 from fsdpc.passes.ir.costs import Costs, Forecast, Link
 from fsdpc.passes.ir.dialect import name_of, settings_of, weights_of
 from fsdpc.passes.ir.formulas import MICROBATCHES, symbolic
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.pipeline import PIPELINE
+from fsdpc.runtime.comm.buffers import LEAST_BYTES
 from fsdpc.runtime.execution.plan_cache import PlanKey
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.loss import kernel
@@ -58,6 +59,7 @@ class Compiled:
     lowering: Lowering
     levels: list[LayerLevel]
     links: list[LinkUse]
+    reusable: int = 0  # bytes; see Note [Buffer reuse]
 
 
 class Plan:
@@ -86,6 +88,9 @@ class Plan:
     def holds(self, growth: float) -> int:
         forecast = self.serves[0][1].forecast
         return _peak(forecast, growth) - sum(forecast.parts.get(part, 0) for part in _STATE_PARTS)
+
+    def reusable(self, count: int) -> int:
+        return 0 if self.is_leanest else self.select(count).reusable
 
     def leaner_budget(self) -> int | None:
         """Gives up half of what the plan chose to hold at its peak."""
@@ -257,7 +262,19 @@ class StepCompiler:
         resident, deferred = emitter.resident_buckets(step), emitter.deferred_weights(step)
         program = emitter.load(source, weights, path, resident, deferred)
         levels, links = layer_levels(step), link_uses(step)
-        return Compiled(program, forecast, _decisions(step), lowering, levels, links)
+        reusable = self._reusable(step)
+        return Compiled(program, forecast, _decisions(step), lowering, levels, links, reusable)
+
+    def _reusable(self, step: Step) -> int:
+        """What the peak has beyond the most that the step ever holds besides gathered weights."""
+        weights = self.model_state.weights
+        large = {w for w in weights if w.is_gathered_in_place and w.unsharded_bytes >= LEAST_BYTES}
+        if not (large and self.model_state.peers.platform.reuses_buffers):
+            return 0
+        timeline = simulate(step, len(step.segments()))
+        others = max(sample.total - sample.parts[WEIGHTS] for sample in timeline.memory)
+        never_lent = sum(weight.unsharded_bytes for weight in weights if weight not in large)
+        return max(timeline.peak_bytes - others - never_lent, 0)
 
 
 def _forecast_again(step: Step) -> Forecast:

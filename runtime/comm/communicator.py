@@ -50,9 +50,9 @@ class Peers:
     def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
         self.platform = PLATFORMS[device.type](device)
         self.ranks, self.device = list(ranks), self.platform.device
-        self.streams = self.platform.new_streams()
         # torch's "fake" backend stands for many ranks in one process.
         self.alone = len(ranks) == 1 or dist.get_backend() == "fake"
+        self.streams = self.platform.new_streams(self.alone)
         self.channel = Channel(None if self.alone else host_group(ranks, device), len(ranks))
         if (hosts := self.channel.group) is not None:
             store = dist.PrefixStore(f"{hosts.group_name}/waits", compat.default_store())

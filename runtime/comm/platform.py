@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdpc.runtime.comm import headroom
+from fsdpc.runtime.comm.buffers import Buffers
 from fsdpc.runtime.comm.startup import world
-from fsdpc.runtime.comm.streams import CpuStreams, CudaStreams, Streams
+from fsdpc.runtime.comm.streams import CpuStreams, CudaStreams, InlineCpuStreams, Streams
 from fsdpc.runtime.comm.transport import (
     CoalescedTransport,
     DirectTransport,
+    HostCoalescedTransport,
     PackedTransport,
     Transport,
 )
@@ -27,21 +29,25 @@ class Platform:
     """The CPU. An accelerator overrides what differs."""
 
     is_accelerator = False
+    reuses_buffers = True  # see Note [Buffer reuse]
     flops_per_byte = 4.0  # the arithmetic that takes as long as moving one byte
     largest_probe = 8 << 20  # bytes that a measurement of the link or the device may use
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.buffers = device, Buffers(device)
 
     def name(self) -> str:
         return "cpu"
 
-    def new_streams(self) -> Streams:
-        return CpuStreams()
+    def new_streams(self, alone: bool = False) -> Streams:
+        """`alone` says that no other process takes part in the collectives."""
+        return InlineCpuStreams() if alone else CpuStreams()
 
     def transport(self, group: dist.ProcessGroup) -> Transport:
-        direct = "gloo" in dist.get_backend_config(group)
-        return DirectTransport(group) if direct else PackedTransport(group)
+        if "gloo" in (backends := dist.get_backend_config(group)):
+            return DirectTransport(group)
+        # Of the others, only torch's stand-in for many ranks is known to coalesce.
+        return HostCoalescedTransport(group) if "fake" in backends else PackedTransport(group)
 
     def empty_on_host(self, shape: Sequence[int], dtype: torch.dtype, pinned: bool) -> Tensor:
         """Host memory that the device copies to or from."""
@@ -80,6 +86,7 @@ class CudaPlatform(Platform):
     """`cuda` is `torch.cuda`, or a simulation of it."""
 
     is_accelerator = True
+    reuses_buffers = False
     flops_per_byte = 200.0
     largest_probe = 256 << 20
 
@@ -90,7 +97,7 @@ class CudaPlatform(Platform):
     def name(self) -> str:
         return self.cuda.get_device_name(self.device)
 
-    def new_streams(self) -> Streams:
+    def new_streams(self, alone: bool = False) -> Streams:
         return CudaStreams(self.device, self.cuda)
 
     def transport(self, group: dist.ProcessGroup) -> Transport:

@@ -35,6 +35,7 @@ Job = Callable[[Turn], None]
 
 # The host blocks rather than have more jobs than this unfinished.
 MAX_JOBS_IN_FLIGHT = 32
+_NO_TURN = contextlib.nullcontext()
 
 
 class Event(Protocol):
@@ -106,7 +107,7 @@ class CudaStreams:
         self.cuda.set_stream(side)
         try:
             with torch.no_grad():
-                job(self._turn(side) if on_link else contextlib.nullcontext())
+                job(self._turn(side) if on_link else _NO_TURN)
         finally:
             self.cuda.set_stream(compute)
             self.unfinished.append(side.record_event())
@@ -238,6 +239,26 @@ class CpuStreams:
 
     def launch_clock(self) -> float:
         return time.thread_time()
+
+
+class InlineCpuStreams(CpuStreams):
+    """With no peer to wait for, handing a job to a thread costs more than it can hide."""
+
+    def submit(
+        self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True
+    ) -> Event:
+        with torch.no_grad():
+            job(_NO_TURN)
+        return _DONE
+
+
+class _CpuDone:
+    def wait(self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+_DONE = _CpuDone()
 
 
 @torch.inference_mode()  # only this mode may write to buffers that were allocated in any mode

@@ -1,8 +1,8 @@
 """How a bucket's bytes cross the link.
 
-An unsharded tensor here is contiguous, padded to a multiple of the group's size, and viewed as one row per
-rank. Each method allocates the buffers that it needs before it returns its job, so running out of
-memory does not leave a collective half done. See Note [Buffer lifetime].
+An unsharded tensor here is contiguous, padded to a multiple of the group's size, and viewed as one
+row per rank. Each method allocates the buffers that it needs before it returns its job, so running
+out of memory does not leave a collective half done. See Note [Buffer lifetime].
 """
 
 from __future__ import annotations
@@ -195,6 +195,14 @@ class CoalescedTransport(Transport):
         return compat.coalescing(self.group) if len(transfers) > 1 else _NOTHING
 
 
+class HostCoalescedTransport(CoalescedTransport):
+    """For CPU tensors, where a copy is no quicker than a transfer unless it is very small."""
+
+    @classmethod
+    def packs(cls, unsharded_bytes: int) -> bool:
+        return unsharded_bytes < _SMALL_BYTES // 16
+
+
 class PackedTransport(CoalescedTransport):
     """One flat collective per bucket, as in FSDP2, for a backend that cannot coalesce."""
 
@@ -278,11 +286,19 @@ class DirectTransport(Transport):
         inboxes = [out, *(torch.empty_like(out) for _ in self.peers[1:])]
         before, after = scales
 
+        # A scale that is a power of two gives the same bits on each term as on their sum.
+        is_exact = math.frexp(after)[0] == 0.5 and not is_scaled_early(dtype)
+        one = out.new_ones(1) if is_exact and after != 1 and self.peers else None
+
         def finish(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
             total, *others = incoming
-            (total.add_ if self.peers else total.copy_)(outgoing[-1])
             for other in others:
                 total.add_(other)
+            if one is not None:  # adds and scales in one pass
+                row = compat.alias(total, (1, total.numel()), (total.numel(), 1), 0)
+                row.addr_(one, outgoing[-1], beta=after, alpha=after)
+                return
+            (total.add_ if self.peers else total.copy_)(outgoing[-1])
             if after != 1:
                 total.mul_(after)
 

@@ -181,6 +181,7 @@ class Iteration:
         self.recorder.begin(FORWARD, label)
         if excess := self.activations.excess():
             self.make_room(excess)
+            self.coordinator.peers.platform.buffers.set_room(0)
         self.activations.enter(label)
         reads = self.recorder.site.reads
         reads.update(weight.id for weight in weights)

@@ -50,6 +50,9 @@ class Plan(Protocol):
     def holds(self, growth: float) -> int:
         """The most bytes that a call adds to the model's own state."""
 
+    def reusable(self, count: int) -> int:
+        """The bytes of buffers that may stay from step to step, with no higher peak."""
+
     def leaner_budget(self) -> int | None:
         """An automatic budget under which a plan would hold less, or None if there is none."""
 
@@ -61,6 +64,7 @@ class Choice:
     all_fit: bool = False  # an earlier forward may keep its unsharded weights
     room: int = 0  # bytes that it leaves for the residents of other calls
     holds: int = 0  # the most that it adds to the model's own state
+    reusable: int = 0  # see Note [Buffer reuse]
 
 
 class Planner(Protocol):
@@ -145,7 +149,9 @@ class PlanCache:
             return Choice(profile=True)
         profile = self.profiles_left > 0 or growth > REPLAN_GROWTH
         all_fit &= key.other_calls <= 1
-        return Choice(plan.program(count), profile, all_fit, room, plan.holds(growth))
+        is_as_planned = not (profile or key.other_calls or key.beside)
+        reusable = min(plan.reusable(count), room) if is_as_planned else 0
+        return Choice(plan.program(count), profile, all_fit, room, plan.holds(growth), reusable)
 
     def for_larger_inputs(self, choice: Choice, growth: float) -> Choice:
         """This rank's choice, if its inputs outgrow what the others assumed when they chose."""

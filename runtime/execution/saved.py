@@ -111,13 +111,11 @@ class SavedTensors:
             number = call.params.cacheable.get(tensor.untyped_storage())
             owner = next(((call, w) for w in call.gathered if w.id == number), None)
         if owner is None:
-            if dtype.itemsize != 2 or (owner := _source_of_cast(tensor)) is None:
-                return None
-        # A hooked weight's buffer holds tensors of several dtypes.
+            owner = _source_of_cast(tensor) if dtype.itemsize == 2 else None
         elif dtype != owner[1].compute_dtype or dtype.is_complex:
-            if not isinstance(owner[1], HookedWeight):
-                return None
-        return owner if call is None or call is owner[0] else None
+            # A hooked weight's buffer holds tensors of several dtypes.
+            owner = owner if isinstance(owner[1], HookedWeight) else None
+        return owner if owner is not None and (call is None or call is owner[0]) else None
 
     @compat.untraced
     def pack(self, tensor: Tensor) -> Any:

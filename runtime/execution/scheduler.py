@@ -138,6 +138,7 @@ class Scheduler:
             choice = self._choose(cache, own, merged, constraints) if can_plan else Choice()
             if can_plan and choice.program is None:
                 cache.check(size)
+            coordinator.peers.platform.buffers.set_room(choice.reusable)
             if not choice.all_fit:
                 for earlier in waiting:
                     earlier.drop_weights()
@@ -212,13 +213,13 @@ class Scheduler:
 
     def _describe(self, subject: Subject) -> Subject:
         """What must be equal on all ranks, and what tells one kind of call from another."""
-        state = [(weight.trainable, weight.dtype) for weight in self.params.weights]
+        trainable, digest = self.params.summary()
         return subject | {
             "model": self.params.id,
             "grad_enabled": torch.is_grad_enabled(),
             "autocast": torch.is_autocast_enabled(next(iter(self.params.groups)).mesh.device_type),
-            "trainable_parameters": sum(trainable for trainable, _ in state),
-            "digest_of_requires_grad_and_dtypes": zlib.crc32(repr(state).encode()),
+            "trainable_parameters": trainable,
+            "digest_of_requires_grad_and_dtypes": digest,
         }
 
     def _choose(

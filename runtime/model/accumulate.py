@@ -62,7 +62,7 @@ def accumulate(
     total = torch.zeros((), dtype=torch.float32, device=peers.device)
     own = Microbatches(len(weights), _shortage(len(weights), due), len(weights), sum(weights))
     everyone = own
-    if has_experts := any(weight.has_experts for weight in model_state.weights):
+    if has_experts := model_state.params.has_experts:
         own = own._replace(total=sum(map(bool, weights)))
 
     def check(merged: Microbatches) -> None:

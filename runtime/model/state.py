@@ -71,6 +71,8 @@ class ModelState:
         self.scheduler = Scheduler(self.params, coordinator, self)
         self.heads = Heads(coordinator)
         coordinator.residents.clear()  # their plans left no room for this model
+        coordinator.peers.platform.buffers.set_room(0)
+        weakref.finalize(self, coordinator.peers.platform.buffers.set_room, 0).atexit = False
         coordinator.models_made += 1
         coordinator.models[self.id] = self
         for each in inner:

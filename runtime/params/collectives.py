@@ -131,7 +131,7 @@ class Gather(Collective):
         bucket = [weight for weight in bucket if weight not in hooked]
         shards = [weight.shard() for weight in bucket]
         dtype, device = self.dtype or self.bucket[0].gather_dtype, self.device
-        rows = [torch.empty(comm.size, w.width, dtype=dtype, device=device) for w in bucket]
+        rows = [comm.platform.buffers.empty((comm.size, w.width), dtype) for w in bucket]
         rebuilt = [w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)]
         buffers: dict[Weight, Tensor] = {w: w.new_buffer(self._pack(w)) for w in hooked}
         if self.group.offloads and shards:

@@ -34,6 +34,10 @@ class HookedWeight(Weight):
         return torch.uint8
 
     @property
+    def is_gathered_in_place(self) -> bool:
+        return False
+
+    @property
     def shard_bytes(self) -> int:
         parts = compat.plain_parts(compat.local(self.param))
         return sum(part.nbytes for part in parts) if self.home == self.comm.device else 0

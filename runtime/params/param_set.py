@@ -31,6 +31,7 @@ class ParamSet:
         self.is_partitioned: bool = any(each.is_partitioned for each in inner)
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
+        self.summarised: tuple[object, tuple[int, int]] = None, (0, 0)
         # Storages of unsharded weights that a selective checkpoint may replay views of.
         self.cacheable: weakref.WeakKeyDictionary[Any, int] | None = None
 
@@ -47,6 +48,10 @@ class ParamSet:
         finally:
             self.sync = before
 
+    @property
+    def has_experts(self) -> bool:
+        return self.is_partitioned and any(weight.has_experts for weight in self.weights)
+
     def label(self, model: int, name: str) -> str:
         """What this model's plans call a layer or weight. It may be another model's."""
         return name if model == self.id else f"model {model}: {name}"
@@ -58,6 +63,14 @@ class ParamSet:
             if group.by_hand
         )
         return tuple(sorted(each for each in found if each[1]))
+
+    def summary(self) -> tuple[int, int]:
+        """How many weights train, and a digest of which do and of all dtypes."""
+        state = [(weight.trainable, weight.dtype) for weight in self.weights]
+        if state != self.summarised[0]:
+            digest = zlib.crc32(repr(state).encode())
+            self.summarised = state, (sum(trainable for trainable, _ in state), digest)
+        return self.summarised[1]
 
     def retained_digest(self) -> int:
         """0 if no weight is unsharded between calls."""

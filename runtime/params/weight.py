@@ -112,6 +112,12 @@ class Weight:
         return self.layout.widest * self.comm.size * self.reduce_dtype.itemsize
 
     @property
+    def is_gathered_in_place(self) -> bool:
+        """Whether the rows that a gather fills are all the memory that it ever takes unsharded."""
+        is_simple = not (self.layout.copies_gather or self.group.offloads)
+        return is_simple and self.comms.inner_comm is None
+
+    @property
     def has_experts(self) -> bool:
         """Whether other ranks send it their tokens."""
         return bool(getattr(self.layout, "expert_axes", ()))

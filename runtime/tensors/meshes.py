@@ -14,6 +14,8 @@ from fsdpc.runtime.tensors.recipes import Call
 
 
 def are_mixed(tensors: list[Tensor]) -> bool:
+    if len(tensors) < 2:
+        return False
     meshes = (each.device_mesh for each in tensors if isinstance(each, DTensor))
     first = next(meshes, None)
     return any(mesh is not first and mesh != first for mesh in meshes)

@@ -290,6 +290,21 @@ def test_fp16_is_scaled_half_before_the_sum(ranks_, before):
     assert transport.Scales.split(1 / ranks_, torch.bfloat16) == (1, 1 / ranks_)
 
 
+def scale_in_one_pass(dtype):
+    group, chance = dist.group.WORLD, torch.manual_seed(0)
+    gradients = torch.randn(2, 2, 37, generator=chance).to(dtype)
+    gradients[0, :, 0], out = torch.inf, torch.empty(37, dtype=dtype)
+    own, scales = [gradients[group.rank()]], transport.Scales.split(1 / 2, dtype)
+    transport.DirectTransport(group).reduce(own, out, scales)(contextlib.nullcontext())
+    assert torch.equal(out, (gradients[0] + gradients[1])[group.rank()] / 2)
+
+
+@cpu_only
+def test_scaling_the_terms_gives_the_bits_of_the_scaled_sum(ranks):
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        ranks(2).run(scale_in_one_pass, dtype)
+
+
 def count_sent():
     class Counting:
         sent = 0

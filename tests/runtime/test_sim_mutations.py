@@ -176,9 +176,7 @@ def functions():
     """Those that a GPU runs, by name."""
     for module in (streams, collectives, platform, iteration, program):
         for name, value in vars(module).items():
-            if getattr(value, "__module__", None) == module.__name__ and not name.startswith(
-                ("Cpu", "_Cpu")
-            ):
+            if getattr(value, "__module__", None) == module.__name__ and "Cpu" not in name:
                 for member in vars(value).values() if isinstance(value, type) else [value]:
                     if inspect.isfunction(member):
                         yield member.__qualname__, inspect.unwrap(member)

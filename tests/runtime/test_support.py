@@ -34,7 +34,7 @@ def test_the_list_has_every_private_name_that_an_import_touches():
         first, dot, rest = name.partition(".")
         touched.add(origins.get(first, "") + dot + rest)
     private = {name for name in touched if re.match(r"torch.*\._[^_]", name)}
-    assert "torch._C._has_storage" in private and "torch.utils._pytree.tree_map" in private
+    assert "torch._C._storage_id" in private and "torch.utils._pytree.tree_map" in private
     listed = [path.replace(":", ".") + "." for path in support._NEEDED]
     assert not {name for name in private if not any(p.startswith(f"{name}.") for p in listed)}
 

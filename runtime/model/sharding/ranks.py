@@ -52,7 +52,8 @@ def all_ranks(group: Group, cuts: Mapping[Tensor, Cut], inner: Sequence[ModelSta
     spans = [(cut.name, group, joined_ranks(cut, param)) for param, cut in cuts.items()]
     with compat.no_torch_function():
         weights = (weight for other in inner for weight in other.weights)
-        spans += [(w.name, w.group, w.param.device_mesh.mesh) for w in weights]
+        meshes = {(w.group, id(w.param.device_mesh)): w for w in weights}  # one weight for each
+        spans += [(w.name, w.group, w.param.device_mesh.mesh) for w in meshes.values()]
     ranks = set(data)
     for name, owner, span in spans:
         held = set(span.flatten().tolist())
@@ -96,6 +97,8 @@ def match_slices(weights: Sequence[Weight], peers: Peers) -> None:
 
 def count_data_ranks(model_state: ModelState) -> None:
     """Experts with a group of their own get tokens from all ranks of the widest."""
+    if not model_state.params.is_partitioned:
+        return
     widest = max(group.mesh.size() for group in model_state.params.groups)
     for weight in model_state.weights:
         if weight.comms.divisor < widest and (axes := _expert_axes(weight)):
