@@ -17,7 +17,7 @@ from benchmarks.budgets import report
 from benchmarks.budgets.study import Study, setup_of, spread_budgets
 from benchmarks.contenders import names as contenders
 from benchmarks.contenders.peers import build_peer
-from benchmarks.contenders.trainers import Trainer
+from benchmarks.contenders.trainers import Fsdpc, Trainer
 from benchmarks.harness import link
 from benchmarks.harness.jobs import Cluster, Job
 from benchmarks.harness.models import build_batches, build_model
@@ -31,6 +31,8 @@ from benchmarks.reports.table import format_race
 from benchmarks.wire import __main__ as wire
 from benchmarks.wire.job import Traffic
 from fsdpc.compiler.options import Options
+from fsdpc.runtime.comm.streams import CudaStreams
+from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 from tests.support.ranks import DEVICE
 
 JOB = Job(Cluster("cpu", 2), WORKLOADS["reference"], (), (link.LOOPBACK,), (1,), steps=2)
@@ -112,6 +114,14 @@ def test_summary_gives_ratios_and_forecast_errors() -> None:
     assert "+10.0%" in format_race(json.loads(json.dumps(race)))
 
 
+def test_host_time_is_a_share_of_the_fair_peers() -> None:
+    job = replace(JOB, cluster=Cluster("cpu", 8, fake=True))
+    (race,) = summary.summarize(job, [result("floor"), result("fair", 5), result("fsdpc", 2)])
+    row = race["contenders"][2]
+    assert (row["seconds_over_floor_per_layer"], row["host_time_against_fair"]) == (1 / 8, 1 / 4)
+    assert "of fair's" in format_race(race)
+
+
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
@@ -170,7 +180,9 @@ def train_beside_one_process(name: str, workload: Workload, microbatches: int) -
     """Plain SGD, because AdamW would hide a gradient of the wrong scale."""
     world, cpu = dist.get_world_size(), torch.device("cpu")
     job = replace(JOB, cluster=Cluster("cpu", world), workload=workload, eager=True)
-    ours = build_peer(name, build_model(workload, cpu), job)
+    model = build_model(workload, cpu)
+    is_peer = not contenders.is_fsdpc(name)
+    ours = build_peer(name, model, job) if is_peer else Fsdpc(name, model, job, microbatches)
     alone = Trainer(build_model(workload, cpu), job)
     batches = [build_batches(workload, microbatches, rank, cpu) for rank in range(world)]
     for trainer, mine in ((ours, batches[dist.get_rank()]), (alone, sum(batches, []))):
@@ -187,10 +199,26 @@ LORA = replace(SMALL, lora_rank=8)
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="these are gloo's collectives")
 
 
+def train_on_the_cuda_path() -> None:
+    known = dict(COORDINATORS)  # a contender forgets them, and these ranks serve other tests
+    try:
+        train_beside_one_process(contenders.CUDA_PATH, replace(SMALL, layers=1), 1)
+        (coordinator,) = COORDINATORS[dist.group.WORLD].values()
+        assert isinstance(coordinator.peers.streams, CudaStreams)
+    finally:
+        COORDINATORS.clear()
+        COORDINATORS.update(known)
+
+
 @on_the_cpu
 @pytest.mark.parametrize("name", [*contenders.HAND_TUNED, "fair-tuned", "fsdp2", "fsdp2-tuned"])
 def test_fsdp2_settings_match_one_process(ranks, name: str) -> None:
     ranks(2, "cpu").run(train_beside_one_process, name, SMALL, 1)
+
+
+@on_the_cpu
+def test_the_cuda_path_matches_one_process(ranks) -> None:
+    ranks(2, "cpu").run(train_on_the_cuda_path)
 
 
 @pytest.mark.sampled(3)

@@ -70,7 +70,7 @@ def train_and_hold(budget):
     pair = Pair(wide_layers, kernels=None, memory_budget=budget).train(steps=5)
     buffers, seen = pair.model_state.peers.platform.buffers, []
     idle = idle_bytes(buffers)
-    hook = pair.model[0][0].register_forward_hook(
+    hook = pair.model_state.model[0][0].register_forward_hook(
         lambda module, *_: seen.append((held := module.weight.detach(), held.clone()))
     )
     pair.train(steps=1)
