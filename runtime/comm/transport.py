@@ -7,6 +7,7 @@ out of memory does not leave a collective half done. See Note [Buffer lifetime].
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -269,11 +270,11 @@ class DirectTransport(Transport):
                 exchanges.append(([shard if as_is else own] * len(inboxes), inboxes))
             _fill(first)
             with turn:
-                works = [work for each in exchanges for work in self._swap(*each)]
+                arrivals, sends = self._start(exchanges)
                 try:
                     _fill(later)
                 finally:
-                    _wait(works)
+                    _wait([*itertools.chain(*arrivals), *sends])
 
         return job
 
@@ -313,20 +314,29 @@ class DirectTransport(Transport):
                     pieces.append((outgoing, [_part(each, start + at, length) for each in inboxes]))
                 start += width
             with turn:
-                works = [self._swap(*piece) for piece in pieces]
-                for index, piece_works in enumerate(works):
+                arrivals, sends = self._start(pieces)
+                for index, arrival in enumerate(arrivals):
                     if index:
                         finish(*pieces[index - 1])
-                    _wait(piece_works)
+                    _wait(arrival)
+                _wait(sends)
             if pieces:
                 finish(*pieces[-1])
 
         return job
 
-    def _swap(self, outboxes: Sequence[Tensor], inboxes: Sequence[Tensor]) -> list[dist.Work]:
-        """Starts to exchange an outbox and an inbox with each peer, in the order of `peers`."""
-        works = [self.group.recv([inboxes[at]], peer, 0) for at, peer in enumerate(self.peers)]
-        return works + [self.group.send([outboxes[at]], p, 0) for at, p in enumerate(self.peers)]
+    def _start(
+        self, exchanges: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]
+    ) -> tuple[list[list[dist.Work]], list[dist.Work]]:
+        """Each exchange has outboxes and inboxes in the order of `peers`. Returns the receives of
+        each, and all sends.
+
+        gloo sends only once it hears of the receive, so that news must not queue behind data.
+        """
+        group, peers = self.group, list(enumerate(self.peers))
+        arrivals = [[group.recv([boxes[i]], p, 0) for i, p in peers] for _, boxes in exchanges]
+        sends = [group.send([boxes[i]], p, 0) for boxes, _ in exchanges for i, p in peers]
+        return arrivals, sends
 
 
 def _part(contiguous: Tensor, start: int, length: int) -> Tensor:
@@ -360,7 +370,7 @@ def _stage(pairs: Sequence[tuple[Tensor, Tensor]], scale: float) -> None:
 
 
 def _wait(works: Sequence[dist.Work]) -> None:
-    for work in works:
+    for work in reversed(works):  # so the thread sleeps once, and takes the core from compute once
         work.wait()
 
 
