@@ -18,6 +18,7 @@ from fsdpc.passes.transforms.apply_reshard_settings import ApplyReshardSettings
 from fsdpc.passes.transforms.assign_streams import AssignStreams
 from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.defer_products import DeferProducts
+from fsdpc.passes.transforms.gather_early import GatherEarly
 from fsdpc.passes.transforms.hoist_gathers import HoistGathers
 from fsdpc.passes.transforms.insert_all_gathers import InsertAllGathers
 from fsdpc.passes.transforms.insert_all_reduces import InsertAllReduces
@@ -50,6 +51,7 @@ PIPELINE: tuple[Pass, ...] = (
     InsertAllReduces(),
     ApplyReshardSettings(),
     InsertRecomputes(),
+    GatherEarly(),
     AssignStreams(),
     Verify(),
 )

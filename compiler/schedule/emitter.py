@@ -67,12 +67,18 @@ def deferred_weights(step: Step) -> list[str]:
     return [weight.fqn for shard in shards for weight in weights_of(shard)]
 
 
+def early_buckets(step: Step) -> list[list[str]]:
+    """The names of the weights that an optimizer's step gathers for the next call, in order."""
+    return [[w.fqn for w in weights_of(op.shard)] for op in step.find(AllGatherOp) if op.early]
+
+
 def load(
     source: str,
     weights: Mapping[str, Weight],
     path: Path | None = None,
     resident: Sequence[Sequence[str]] = (),
     deferred: Sequence[str] = (),
+    early: Sequence[Sequence[str]] = (),
 ) -> Program:
     """The program runs from a real file, so that tracebacks and debuggers can show it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
@@ -80,7 +86,8 @@ def load(
     path.write_text(source, encoding="utf-8")
     buckets = [[weights[name] for name in names] for names in resident]
     late = frozenset(weights[name] for name in deferred)
-    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets, late)
+    first = [[weights[name] for name in names] for names in early]
+    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets, late, first)
 
 
 @functools.cache

@@ -213,6 +213,7 @@ class StepCompiler:
             optimizer=resident.optimizer,
             optimizer_step=resident.optimizer_step,
             other=resident.other,
+            optimizer_seconds=trace.optimizer_seconds,
         )
 
     def _import(
@@ -260,7 +261,8 @@ class StepCompiler:
             path = dump.plan(cause, stages, source, title, count)
         forecast = Forecast.of(step) if self.options.passes is PIPELINE else _forecast_again(step)
         resident, deferred = emitter.resident_buckets(step), emitter.deferred_weights(step)
-        program = emitter.load(source, weights, path, resident, deferred)
+        early = emitter.early_buckets(step)
+        program = emitter.load(source, weights, path, resident, deferred, early)
         levels, links = layer_levels(step), link_uses(step)
         reusable = self._reusable(step)
         return Compiled(program, forecast, _decisions(step), lowering, levels, links, reusable)
