@@ -258,7 +258,8 @@ class DirectTransport(Transport):
 
     def gather(self, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> Job:
         def job(turn: Turn) -> None:
-            exchanges, first, later = [], [], []
+            exchanges = []
+            first, later = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
             for shard, unsharded in zip(shards, gathered, strict=True):
                 if not (width := unsharded.shape[1]):
                     continue

@@ -50,7 +50,7 @@ class SavedWeight(Note):
             unsharded = unsharded.to(self.dtype)
         elif self.weight.resident is None:  # a write to a resident has to move its version
             shape, strides, offset = self.geometry
-            return compat.alias(unsharded, shape, strides, offset - unsharded.storage_offset())
+            return compat.alias(unsharded, shape, strides, int(offset - unsharded.storage_offset()))
         return unsharded.as_strided(*self.geometry)
 
 
