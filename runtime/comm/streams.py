@@ -35,6 +35,7 @@ Job = Callable[[Turn], None]
 
 # The host blocks rather than have more jobs than this unfinished.
 MAX_JOBS_IN_FLIGHT = 32
+_NO_TURN = contextlib.nullcontext()
 
 
 class Event(Protocol):
@@ -106,7 +107,7 @@ class CudaStreams:
         self.cuda.set_stream(side)
         try:
             with torch.no_grad():
-                job(self._turn(side) if on_link else contextlib.nullcontext())
+                job(self._turn(side) if on_link else _NO_TURN)
         finally:
             self.cuda.set_stream(compute)
             self.unfinished.append(side.record_event())
@@ -157,6 +158,20 @@ class _Flag:
                 pass
 
 
+class _CpuTurn:
+    __slots__ = ("previous", "off_link")
+
+    def __init__(self, previous: _Flag | None, off_link: _Flag) -> None:
+        self.previous, self.off_link = previous, off_link
+
+    def __enter__(self) -> None:
+        if self.previous is not None:
+            self.previous.wait()
+
+    def __exit__(self, *_: object) -> None:
+        self.off_link.set()
+
+
 class CpuEvent:
     def __init__(self, job: Job, previous: _Flag | None, after: list[_Flag]) -> None:
         self.job: Job | None = job
@@ -169,20 +184,11 @@ class CpuEvent:
             assert self.job is not None
             for earlier in self.after:
                 earlier.wait()
-            # Only this mode may write to buffers that were allocated in any mode.
-            with torch.inference_mode():
-                self.job(self._turn())
+            self.job(_CpuTurn(self.previous, self.off_link))
         except BaseException as error:
             self.error = error
         self.off_link.set()
         self.done.set()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        if self.previous is not None:
-            self.previous.wait()
-        yield
-        self.off_link.set()
 
     def synchronize(self) -> None:
         self.done.wait()
@@ -235,6 +241,27 @@ class CpuStreams:
         return time.thread_time()
 
 
+class InlineCpuStreams(CpuStreams):
+    """With no peer to wait for, handing a job to a thread costs more than it can hide."""
+
+    def submit(
+        self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True
+    ) -> Event:
+        with torch.no_grad():
+            job(_NO_TURN)
+        return _DONE
+
+
+class _CpuDone:
+    def wait(self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+_DONE = _CpuDone()
+
+
+@torch.inference_mode()  # only this mode may write to buffers that were allocated in any mode
 def _serve(jobs: queue.SimpleQueue[CpuEvent | None]) -> None:
     while (event := jobs.get()) is not None:
         event.run()

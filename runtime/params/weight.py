@@ -112,6 +112,12 @@ class Weight:
         return self.layout.widest * self.comm.size * self.reduce_dtype.itemsize
 
     @property
+    def is_gathered_in_place(self) -> bool:
+        """Whether the rows that a gather fills are all the memory that it ever takes unsharded."""
+        is_simple = not (self.layout.copies_gather or self.group.offloads)
+        return is_simple and self.comms.inner_comm is None
+
+    @property
     def has_experts(self) -> bool:
         """Whether other ranks send it their tokens."""
         return bool(getattr(self.layout, "expert_axes", ()))
@@ -151,8 +157,7 @@ class Weight:
         shard.copy_(torch.where(mine == shard.to(mine.dtype), shard, mine))
 
     def shard(self) -> Tensor:
-        shard = compat.local(self.param)
-        return self.layout.row(shard.detach() if shard.requires_grad else shard)
+        return self.layout.row(compat.local(self.param))
 
     def can_compare(self, unsharded: Tensor) -> bool:
         """Whether `matches` can tell."""
@@ -213,8 +218,8 @@ class Weight:
     def add_partial(self, flat: Tensor) -> None:
         self.partial = flat if self.partial is None else self.partial.add_(flat)
 
-    def add_reduced(self, flat: Tensor, into_grad: bool) -> None:
-        shard = self.layout.gradient_part(flat)
+    def add_reduced(self, rows: Tensor, start: int, into_grad: bool) -> None:
+        shard = self.layout.gradient_part(rows, start)
         grad = self.param.grad
         if into_grad and grad is not None and not compat.has_gradient_hooks(self.param):
             # If no rank used the weight this adds zeros, so it need not wait to hear who did.
