@@ -20,8 +20,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 from fsdpc.passes.pipeline import PIPELINE, Pass, customised
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.units import LayerName, parse_layer_names
+from fsdpc.runtime.params import codes
 
 _KERNELS = ("inductor", "eager")
+_SHORT_DTYPES = dict.fromkeys(("float8", "fp8", "e4m3", "float8_e4m3"), "float8_e4m3fn")
+_SHORT_DTYPES["e5m2"] = "float8_e5m2"
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -53,6 +56,7 @@ class Options:
     kernels: str = "inductor"
     dump: Path | None = None
     passes: tuple[Pass, ...] = PIPELINE
+    gather_dtype: str | None = None  # one of `codes.DTYPES`
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> Options:
@@ -82,7 +86,8 @@ class Options:
         """The options that shape a plan, which all ranks must give alike."""
         budget = self.memory_budget
         shown = str(budget) if isinstance(budget, Percent) else budget
-        return {"memory_budget": shown, "recompute": self.recompute}
+        rounding = {"gather_dtype": self.gather_dtype} if self.gather_dtype else {}
+        return {"memory_budget": shown, "recompute": self.recompute} | rounding
 
 
 def parse_budget(value: Any) -> int | str | Percent:
@@ -121,6 +126,18 @@ def _parse_kernels(value: Any) -> str:
     if value not in _KERNELS:
         raise ValueError(f"options['kernels'] is {value!r}. Give 'inductor' or 'eager'.")
     return value
+
+
+def _parse_gather_dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if name not in codes.DTYPES or not isinstance(value, (str, torch.dtype)):
+        raise ValueError(
+            f"options['gather_dtype'] is {value!r}. Give torch.int8, torch.float8_e4m3fn or "
+            "torch.float8_e5m2, or a name such as 'int8' or 'float8'. To gather in 16 bits, give "
+            "options['mp_policy'] = fsdpc.MixedPrecisionPolicy(torch.bfloat16)."
+        )
+    return name
 
 
 def check_mesh(value: Any, source: str) -> DeviceMesh:
@@ -184,6 +201,7 @@ _PARSERS: dict[str, Any] = {
     "kernels": _parse_kernels,
     "dump": lambda value: check_folder(value, "options['dump'] or FSDPC_DUMP"),
     "passes": lambda value: customised(value, "options['passes']"),
+    "gather_dtype": _parse_gather_dtype,
 }
 
 

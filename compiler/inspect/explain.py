@@ -9,6 +9,7 @@ from torch import nn
 from fsdpc.compiler.schedule.planning import Decision, Plan
 from fsdpc.passes.analysis import levels, links
 from fsdpc.passes.ir.formulas import aligned, evaluate, show_bytes, show_seconds
+from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.state import ModelState
 
@@ -68,6 +69,8 @@ def explain(model: nn.Module) -> Explanation:
         f"  step time              {show_seconds(seconds + optimizer)}"
         + (f", with {show_seconds(optimizer)} in the optimizer" if optimizer else ""),
     ]
+    if model_state.compiler.gather_dtype is not None or chosen.program.rounding:
+        lines.append(f"  rounded gathers        {_rounded(model_state, chosen.program)}")
     if loss := model_state.heads.describe():
         lines.append(f"  the loss               {loss}")
     if count > 1:
@@ -84,6 +87,16 @@ def _weights(decisions: list[Decision]) -> list[str]:
         name = links.on_link(each.layer, each.link)
         rows.append((name, show_bytes(each.bytes), each.decision, each.reason))
     return aligned(rows, "<><<")
+
+
+def _rounded(model_state: ModelState, program: Program) -> str:
+    if model_state.params.is_written_in_steps and not program.rounding:
+        return "none, because the script writes to a parameter inside the step"
+    part, total = (
+        sum(w.unsharded_bytes for w in each)
+        for each in (program.rounding, program.weights.values())
+    )
+    return f"{part / total:.0%} of the weights' bytes, {show_bytes(part)}" if part else "none"
 
 
 def _show_line(formula: str) -> str:

@@ -37,12 +37,17 @@ from fsdpc.passes.ir.op import Op, Value
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import ARGUMENTS
 from fsdpc.runtime.execution.program import Program
+from fsdpc.runtime.params.rounded import parse_rounding
 from fsdpc.runtime.params.weight import Weight
 
 _HEADER = '''"""Emitted by fsdpc. At each `yield` the model computes one site."""
 
 
 def step(rt, microbatches):'''
+_ROUNDED = """
+
+# Every gather of these weights sends codes of this dtype.
+ROUNDED = {"""
 _SUFFIXES = {GATHERING: "gather", WHOLE: "whole", REDUCING: "reduce"}
 
 
@@ -80,7 +85,9 @@ def load(
     path.write_text(source, encoding="utf-8")
     buckets = [[weights[name] for name in names] for names in resident]
     late = frozenset(weights[name] for name in deferred)
-    return Program(digest, runpy.run_path(str(path))["step"], weights, buckets, late)
+    defined = runpy.run_path(str(path))
+    rounding = parse_rounding(defined.get("ROUNDED", {}), weights)
+    return Program(digest, defined["step"], weights, buckets, late, rounding=rounding)
 
 
 @functools.cache
@@ -117,6 +124,9 @@ class _Emitter:
         if step.carried:
             self.write(2, f"{self.listed(step.carried)} = {self.listed(step.repeat.operands)}")
         self.block(step.after, 1)
+        if rounded := [weight for weight in step.find(WeightOp) if weight.rounded]:
+            self.lines.append(_ROUNDED)
+            self.lines += [*(f"    {w.fqn!r}: {w.gather_dtype!r}," for w in rounded), "}"]
         return "\n".join(self.lines) + "\n"
 
     def write(self, depth: int, line: str) -> None:

@@ -12,7 +12,10 @@ from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import SHARD
 from fsdpc.passes.ir.step import Step
 from fsdpc.runtime.comm.transport import is_scaled_early
+from fsdpc.runtime.params.codes import encoded_bytes
+from fsdpc.runtime.params.rounded import is_worth_rounding
 from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.profiling.coding import CodingCosts
 from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS, Site, Trace
 
 
@@ -132,6 +135,24 @@ def _buffers(weight: Weight) -> dict[str, int]:
         "gather_buffer": comms.gather_comm.transport.gather_buffer(unsharded) + moved,
         "reduce_buffer": comms.reduce_comm.transport.reduce_buffer(reduced, copied, ranks)
         + is_cast * weight.layout.widest * weight.dtype.itemsize,
+    }
+
+
+def declare_codes(weight: Weight, dtype: str, costs: CodingCosts) -> dict[str, Any]:
+    """What lets the planner round the weight, if it may."""
+    if not is_worth_rounding(weight):
+        return {}
+    row, transport = (
+        encoded_bytes(weight.layout.widest, weight.compute_dtype),
+        weight.comms.gather_comm.transport,
+    )
+    size = row * weight.comm.size
+    packing = transport.gather_buffer(size) - transport.gather_buffer(weight.unsharded_bytes)
+    return {
+        "gather_dtype": dtype,
+        "code_bytes": size,
+        "code_buffer": max(row + size + packing, 0),
+        "code_seconds": float(f"{costs.seconds(weight):.4g}"),
     }
 
 

@@ -15,7 +15,7 @@ import sympy
 from fsdpc.compiler.capture.frames import Capture
 from fsdpc.compiler.options import Options
 from fsdpc.compiler.schedule import emitter
-from fsdpc.compiler.schedule.importer import declare, import_step, source_of
+from fsdpc.compiler.schedule.importer import declare, declare_codes, import_step, source_of
 from fsdpc.compiler.schedule.lowering import MARGIN, Lowering, Stage
 from fsdpc.passes.analysis.levels import LayerLevel, layer_levels
 from fsdpc.passes.analysis.links import LinkUse, link_uses
@@ -31,9 +31,10 @@ from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.loss import kernel
 from fsdpc.runtime.model.boundary import head_candidates
 from fsdpc.runtime.model.state import ModelState
+from fsdpc.runtime.params import codes
 from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.profiling.trace import Resident, Trace
+from fsdpc.runtime.profiling.trace import BACKWARD, Resident, Trace
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
@@ -137,6 +138,7 @@ class StepCompiler:
     ) -> None:
         self.model_state, self.options, self.dump = model_state, options, dump
         self.capture, self.captures = capture, captures
+        self.gather_dtype = codes.DTYPES.get(options.gather_dtype or "")
         candidates = head_candidates(model_state.boundaries, model_state.weights)
         model_state.heads.candidates = candidates if options.recompute else []
         if captures:
@@ -234,6 +236,13 @@ class StepCompiler:
             | given.get(w.group, {"model": f"{w.model}: {w.group.name}"})
             for name, w in weights.items()
         }
+        # A call with no backward stays exact, so that it sees the weights that a checkpoint has.
+        trains = any(site.kind == BACKWARD for site in trace.sites)
+        name, coding = self.options.gather_dtype, model_state.coding_costs
+        if name and coding and trains and not model_state.params.is_written_in_steps:
+            for weight in (each for each in found if each.model == model_state.id):
+                if declared[weight.id].keys().isdisjoint(("retain", "retained", "reshard_to")):
+                    declared[weight.id] |= declare_codes(weight, name, coding)
         sources = {
             b.name: line for b in model_state.boundaries if (line := source_of(b.unit.module))
         }

@@ -29,6 +29,7 @@ class Verify:
     reduce-once        each gradient is in exactly one reduction
     recompute          what a forward drops is rebuilt once, from the weights of its backward
     products           deferred products follow their layer's backward, and read no weights
+    rounded            a rounded copy is freed whole, and serves no gather but its own
     microbatches       each microbatch runs once, in order
     budget             live bytes never exceed the budget
 
@@ -69,6 +70,13 @@ class _Budget:
         if live > self.limit:
             sizes = f"{live} bytes ({show_bytes(live)}) are live, over the budget of {self.limit}"
             raise BrokenRule("budget", op, f"runs while {sizes}")
+
+
+def _check_exact(op: Op, shard: Value, is_reused: object) -> None:
+    """A copy that stays is shown to the script, and its edits go back to the shard."""
+    for weight in dialect.weights_of(shard) if is_reused else ():
+        if weight.rounded:
+            raise BrokenRule("rounded", op, f"reuses a copy of {weight.fqn}, which must be exact")
 
 
 class _Rules(Observer):
@@ -146,6 +154,7 @@ class _Rules(Observer):
     def start(self, flight: Flight) -> None:
         op, shard, name = flight.op, flight.shard, name_of(flight.shard)
         if isinstance(op, AllGatherOp):
+            _check_exact(op, shard, op.retained or op.ranks or settings_of(shard).resident)
             if settings_of(shard).resident and not (op.retained or self.waiting):
                 raise BrokenRule("leak", op, f"gathers {name}, which is resident, a second time")
             if op.ranks not in (self.narrowed.pop(shard, None), None):
@@ -175,6 +184,7 @@ class _Rules(Observer):
 
     def reshard(self, op: dialect.ReshardOp, flight: Flight) -> None:
         self.use(op, flight)
+        _check_exact(op, flight.shard, op.retain or op.ranks)
         del self.awaited[flight]
         if op.ranks:
             self.narrowed[flight.shard] = op.ranks

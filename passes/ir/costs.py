@@ -38,6 +38,8 @@ class Sizes(NamedTuple):
     replicas: int
     parts: int = 1
     link: int = 0
+    saved: int = 0  # the bytes of `unsharded` that a gather of codes does not send
+    code_seconds: float = 0.0
 
     @property
     def sent(self) -> int:
@@ -155,9 +157,10 @@ class Costs(Record, Link):
         """`among` is the size of the groups, if it is not all the ranks that share the weights."""
         link = self.link(size.link)
         among, copy = among or size.ranks, size.staged * link.copy_seconds_per_byte
-        seconds = link.gather_latency + size.unsharded * link.gather_seconds_per_byte
+        sent = size.unsharded - size.saved
+        seconds = link.gather_latency + sent * link.gather_seconds_per_byte
         groups = size.ranks // among * size.groups
-        return Transfer(max(seconds, copy), copy, size.unsharded * (among - 1) * groups)
+        return Transfer(max(seconds, copy) + size.code_seconds, copy, sent * (among - 1) * groups)
 
     def reduce_scatter(self, size: Sizes) -> Transfer:
         link = self.link(size.link)
@@ -200,7 +203,7 @@ def _sizes(shard: Value, ranks: int) -> Sizes:
     trained, ranks = [w for w in weights if not w.frozen], weights[0].ranks or ranks
     gathered = [w for w in weights if not w.resident]
     gradients = {w: w.bytes if w.gradient_bytes is None else w.gradient_bytes for w in trained}
-    return Sizes(
+    exact = Sizes(
         sum(w.bytes for w in gathered),
         sum(gradients.values()),
         sum(gradients[w] if w.reduce_bytes is None else w.reduce_bytes for w in trained),
@@ -212,6 +215,17 @@ def _sizes(shard: Value, ranks: int) -> Sizes:
         weights[0].replicas,
         weights[0].parts,
         weights[0].link,
+    )
+    rounded = [w for w in gathered if w.rounded]
+    return with_rounded(exact, rounded) if rounded else exact
+
+
+def with_rounded(size: Sizes, weights: Collection[WeightOp]) -> Sizes:
+    """The sizes of an exact bucket, once these of its weights are rounded."""
+    return size._replace(
+        gather_buffer=size.gather_buffer + sum(w.code_buffer for w in weights),
+        saved=sum(w.bytes - w.code_bytes for w in weights),
+        code_seconds=sum(w.code_seconds for w in weights),
     )
 
 

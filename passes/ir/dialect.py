@@ -12,7 +12,7 @@ from torch_mlir import ir
 
 from fsdpc.passes.ir.bindings import from_attribute, many, operand, result
 from fsdpc.passes.ir.errors import InvalidIR
-from fsdpc.passes.ir.kinds import Count, Name, OfElements, Positive
+from fsdpc.passes.ir.kinds import Amount, CodeType, Count, Name, OfElements, Positive
 from fsdpc.passes.ir.op import Op, Value
 
 INDEX = "index"
@@ -67,6 +67,13 @@ class WeightOp(Declaration, name="fsdp.weight"):
     reduce_buffer: Count = 0  # likewise for a reduce-scatter
     product_seconds: OfElements = 0  # of the one matrix product that is its gradient, if any is
 
+    # A weight with a `gather_dtype` may be `rounded`: all of its gathers then send codes.
+    gather_dtype: CodeType | None = None
+    rounded: bool = False
+    code_bytes: Count = 0  # what a gather sends in place of `bytes`, with the scales
+    code_buffer: Count = 0  # what it needs beyond `gather_buffer`
+    code_seconds: Amount = 0.0  # to encode and decode, on the gather's stream
+
     # What a script sets by hand, through `fully_shard` and `FSDPModule`.
     group: str | None = None
     keep: bool | None = None  # unsharded from forward to backward
@@ -78,6 +85,11 @@ class WeightOp(Declaration, name="fsdp.weight"):
     most_in_flight: Count = 0  # reductions; 0 for no limit
     forward_prefetch: Sequence[str] = ()  # names of groups
     backward_prefetch: Sequence[str] = ()
+
+    @property
+    def outlives_gather(self) -> bool:
+        """Whether its copy, or a part of it, may serve in place of a gather from the shards."""
+        return bool(self.resident or self.retain or self.retained or self.reshard_to)
 
 
 class BucketOp(Declaration, name="fsdp.bucket"):

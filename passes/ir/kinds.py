@@ -53,6 +53,7 @@ Amount = Annotated[float, Kind("a finite number of 0 or more", _number(0))]
 Share = Annotated[float, Kind("a number from 0 to below 1", _number(0, 1))]
 Name = Annotated[str, Kind("a string that is not empty", lambda v: isinstance(v, str) and v != "")]
 Goal = Annotated[str, one_of("bytes", "auto", "min")]  # only "bytes" can refuse a job
+CodeType = Annotated[str, one_of("int8", "float8_e4m3fn", "float8_e5m2")]
 # N is the number of elements in a microbatch's inputs, and M the number of microbatches.
 OfElements = Annotated[str | float, Kind(f"{_FORMULA} N, and not negative", _number(0), "N")]
 OfMicrobatches = Annotated[str, Kind(f"{_FORMULA} M", _number(-_LARGEST), "M")]

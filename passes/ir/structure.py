@@ -103,6 +103,10 @@ def _check_declarations(step: Step) -> None:
     for weight in step.find(dialect.WeightOp):
         if first.setdefault(weight.fqn, weight) is not weight:
             raise BrokenRule("structure", weight, f"declares {weight.fqn!r} a second time")
+        if weight.rounded and not (weight.gather_dtype and weight.code_bytes):
+            raise BrokenRule(
+                "attribute", weight, "is rounded, so it needs gather_dtype and code_bytes"
+            )
         if weight.link > links:
             message = f"has link = {weight.link}, but fsdp.costs lists {links} under links"
             raise BrokenRule("attribute", weight, message)

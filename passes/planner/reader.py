@@ -91,7 +91,7 @@ def _bucket(shard: Value, costs: Costs, written: bool, most_lost: float) -> Buck
     by_hand = (costs.sync and settings.sync, settings.keep, settings.most_in_flight)
     bucket = Bucket(
         *(size, kept, gather.seconds, reduce.seconds, (gather.wire, reduce.wire), *by_hand),
-        is_constant=all(weight.constant and not weight.resident for weight in weights_of(shard)),
+        is_constant=all(w.constant and not (w.resident or w.rounded) for w in weights_of(shard)),
         lost_share=most_lost and costs.link(size.link).lost_seconds_per_byte / most_lost,
     )
     return bucket.made_resident() if settings.resident else bucket

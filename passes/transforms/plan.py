@@ -17,6 +17,7 @@ from fsdpc.passes.planner.forecast import (
 )
 from fsdpc.passes.planner.problem import Schedule
 from fsdpc.passes.planner.reader import problem_of
+from fsdpc.passes.planner.rounding import round_gathers
 from fsdpc.passes.planner.tradeoff import leanest_schedule, trade
 
 
@@ -25,7 +26,7 @@ class Plan:
     """Needs each site to have its own gathers and reductions. Afterwards the module has a
     forecast, and the ops say what is to become of them:
 
-        weight          {resident}
+        weight          {resident}  or  {rounded}
         forward         {level = 2}
         all_gather      {keep}   or  {ahead = 2, urgent}
         reduce_scatter  {sink}   or  {behind = 1}
@@ -44,6 +45,9 @@ class Plan:
         # The margin in an automatic budget is ours, so it is no reason to refuse a job.
         budget = leanest.peak if costs.goal == "min" else max(budget, leanest.peak)
         schedule = trade(problem, budget, costs.spare)
+        schedule, rounded, notes = round_gathers(problem, schedule, shards, costs, budget)
+        for weight in rounded:
+            weight.rounded = True
         _annotate(step, schedule, shards)
         shown = budget if costs.goal == "min" else max(budget, costs.budget)
         forecast(schedule, costs, shown).store(step)
@@ -53,7 +57,8 @@ class Plan:
             if shard in deferred:
                 decision += ", gradient deferred"
                 reason = f"{reason}; it hides the last reductions".removeprefix("; ")
-            shard.op.set(decision=decision, reason=reason)
+            also, why = notes.get(shard, ("", ""))
+            shard.op.set(decision=decision + also, reason="; ".join(filter(None, (reason, why))))
 
 
 def _most_rows(step: Step, costs: Costs, budget: int) -> int:

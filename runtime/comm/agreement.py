@@ -134,8 +134,8 @@ def _difference(tally: list[tuple[Post, Ranks]]) -> str:
     alike = all(post.subject["what"] == posts[0].subject["what"] for post in posts)
     fields = [
         name
-        for name, value in posts[0].subject.items()
-        if alike and any(post.subject.get(name) != value for post in posts)
+        for name in dict.fromkeys(name for post in posts for name in post.subject)
+        if alike and any(post.subject.get(name) != posts[0].subject.get(name) for post in posts)
     ]
     # A rank that went ahead is at the end of what the others would not start.
     if any(post.kind == OPEN and post.depth == 0 for post in posts):

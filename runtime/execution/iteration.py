@@ -23,6 +23,7 @@ from fsdpc.runtime.execution.program import END, Cursor, Machine, Program
 from fsdpc.runtime.params.collectives import Gather, Reduce
 from fsdpc.runtime.params.group import with_retained
 from fsdpc.runtime.params.param_set import ParamSet
+from fsdpc.runtime.params.rounded import EXACT, Rounding, usable, with_rounding
 from fsdpc.runtime.params.weight import Copies, Weight
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
@@ -88,6 +89,8 @@ class Iteration:
         self.reads_residents = False  # outside its program too; see Note [Residents]
         self.reduces_at_close = False  # and not after each layer, where it has no program
         self.room = self.holds = 0  # as its `Choice` has them
+        # Its own, and that of the forward which autograd is in. See Note [Rounded gathers].
+        self.rounding = self.rounding_again = program.rounding if program else EXACT
 
     def move_to(self, phase: Phase) -> None:
         if phase is Phase.CLOSING:
@@ -107,6 +110,8 @@ class Iteration:
         self._join_scope(Phase.FORWARD)
         if self.program is not None:
             self.start_program(1, LOSS)
+        elif (ahead := self.coordinator.scopes[-1].prediction) and (others := ahead.program()):
+            self.rounding = self.rounding_again = others.rounding
 
     def start_accumulation(self, count: int, empty_loop: Callable[[], Program]) -> None:
         self._join_scope(Phase.FORWARD)
@@ -176,7 +181,7 @@ class Iteration:
     def enter(self, label: str, weights: Collection[Weight]) -> dict[Weight, Tensor]:
         """A layer begins its forward. Returns its unsharded weights."""
         self.end_unplanned()
-        self.borrowed, self.borrower = {}, None
+        self.borrowed, self.borrower, self.rounding_again = {}, None, self.rounding
         self.recorder.pause()
         self.recorder.begin(FORWARD, label)
         if excess := self.activations.excess():
@@ -204,13 +209,23 @@ class Iteration:
         gathered: dict[Weight, Tensor] = {}
         if self.cursor is not None and self.cursor.seek(kind, label):
             gathered = self.coordinator.staleness.current(self.cursor.copies(), weights)
+            if self.cursor.machine.program.rounding:
+                gathered = usable(gathered, self.rounding_again)
             if kind == FORWARD:
                 self.activations.planned = self.cursor.stop.level
         if len(gathered) < len(weights):
             self.left_plan = True
             gathered |= self._fetch_unplanned(kind, [w for w in weights if w not in gathered])
+        if self.rounding_again:
+            gathered = with_rounding(gathered, self.rounding_again)
         self.recorder.resume()
         return gathered
+
+    def repeat(self, rounding: Rounding) -> Iteration:
+        """Autograd has come to the graph of a forward with this rounding."""
+        if rounding is not self.rounding_again and rounding != self.rounding_again:
+            self.borrowed, self.borrower, self.rounding_again = {}, None, rounding
+        return self
 
     def _fetch_unplanned(self, kind: str, weights: list[Weight]) -> dict[Weight, Tensor]:
         """Keeps nothing, unless the script said to."""
@@ -280,7 +295,7 @@ class Iteration:
         if current and (
             coordinator.gradients.scope.selective or not coordinator.scopes[-1].is_backward
         ):
-            return current
+            return current.repeat(self.rounding)
         if self.phase is Phase.BACKWARD:
             # Autograd went back and forth between two forwards. This one's program has ended.
             if current is not None:
@@ -291,7 +306,7 @@ class Iteration:
             selective = compat.backward_is_selective()
             iteration = Iteration(self.params, coordinator) if selective else self
             iteration.sync |= selective
-            iteration.start_backward(selective)
+            iteration.repeat(self.rounding).start_backward(selective)
             return iteration
         return self
 

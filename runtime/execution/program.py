@@ -19,6 +19,7 @@ from torch import Tensor
 from fsdpc.runtime.comm.backlog import Backlog
 from fsdpc.runtime.params.collectives import AllReduce, Bucket, Gather, Reduce, Reduction
 from fsdpc.runtime.params.residents import ResidentGather, Residents
+from fsdpc.runtime.params.rounded import Rounding, new_gather
 from fsdpc.runtime.params.weight import Copies, Weight
 from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS
 
@@ -40,6 +41,7 @@ class Program:
     resident: Sequence[Bucket] = ()  # that stay unsharded between calls, in the order of use
     deferred: frozenset[Weight] = frozenset()  # whose products wait; see Note [Products]
     buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
+    rounding: Rounding = field(default_factory=dict)  # see Note [Rounded gathers]
 
     @cached_property
     def resident_weights(self) -> frozenset[Weight]:
@@ -85,7 +87,7 @@ class Machine:
         if bucket[0] in self.program.resident_weights:
             self.live[stand_in := ResidentGather(bucket, **streams)] = None
             return stand_in
-        gather = Gather(bucket, **streams)
+        gather = new_gather(bucket, self.program.rounding, **streams)
         self.live[gather] = None
         parts, earlier = self.parts.pop(id(bucket), ([], gather))
         if retained:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.agreement import OPEN
+from fsdpc.runtime.comm.channel import each_field
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
@@ -32,8 +33,10 @@ from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.meshes import Link
 from fsdpc.runtime.params.param_set import ParamSet
+from fsdpc.runtime.params.rounded import is_worth_rounding
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts, prepare_probes, typical_loads
+from fsdpc.runtime.profiling.coding import CodingCosts, measure_coding
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.trace import Resident, Size, Trace
 
@@ -42,6 +45,8 @@ _NOTHING = contextlib.nullcontext()
 
 class Compiler(Protocol):
     """What the runtime needs from the compiler, which it does not import."""
+
+    gather_dtype: torch.dtype | None
 
     def capturing(self) -> AbstractContextManager[None]: ...
 
@@ -82,6 +87,7 @@ class ModelState:
         self.generating = False  # in a method such as `generate`, which the script has called
         self.maybe_empty: bool = any(each.maybe_empty for each in inner)
         self.link_costs: dict[Link, LinkCosts] | None = None  # the main link's first
+        self.coding_costs: CodingCosts | None = None  # of the compiler's `gather_dtype`
         self.losses: dict[object, int] = {}
         self.optimizer_event: Any = None
         self.optimizer_spans: dict[int, deque[tuple[Any, Any]]] = {}  # of the latest steps
@@ -229,6 +235,14 @@ class ModelState:
             if self.coordinator.agree(OPEN, {"what": "measuring the link"}) is not None:
                 channel = self.peers.channel
                 self.link_costs = {link: probe(channel) for link, probe in probes.items()}
+        if (code := self.compiler.gather_dtype) is not None and self.coding_costs is None:
+            own = list(measure_coding(list(filter(is_worth_rounding, self.weights)), code))
+            agreed = self.coordinator.agree(
+                OPEN, {"what": "timing the codes"}, own, each_field(max)
+            )
+            if agreed is None:
+                return False
+            self.coding_costs = CodingCosts(*agreed.detail)
         return self.link_costs is not None
 
     def resident(self, activations: int) -> Resident:
@@ -270,6 +284,17 @@ class ModelState:
 
     def wrap(self, func: Callable[..., Any], weight: Weight) -> Callable[..., Any]:
         return functools.partial(self.heads.run, func, weight)
+
+    def before_write(self, weight: Weight) -> None:
+        """Inside a step the values may come from gathered copies, so none may be rounded."""
+        if (iteration := self.coordinator.iteration) is not None:
+            iteration.params.is_written_in_steps = True
+            if iteration.rounding or iteration.rounding_again:
+                raise RuntimeError(
+                    f"{weight.name} was written to inside a step whose gathers are rounded, so "
+                    "rounded values could reach its shard. Write to it between steps, or remove "
+                    "options['gather_dtype']."
+                )
 
     def reshard(self, *groups: Group) -> None:
         self.params.reshard(*groups)

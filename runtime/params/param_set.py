@@ -31,6 +31,7 @@ class ParamSet:
         self.is_partitioned: bool = any(each.is_partitioned for each in inner)
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
+        self.is_written_in_steps = False  # with values that may come from gathered copies
         # Storages of unsharded weights that a selective checkpoint may replay views of.
         self.cacheable: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 

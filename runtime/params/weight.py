@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.params.codes import round_rows
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
 from fsdpc.runtime.params.meshes import MeshComms
@@ -76,6 +77,8 @@ class Weight:
         self.resident: Copies | None = None  # see Note [Residents] in residents.py
         self.loans = self.returned = 0  # see Note [Stale copies]
         self.exposed: Tensor | None = None  # unsharded, and on the modules in place of `param`
+        # The codes' dtype, by a copy's storage. See Note [Rounded gathers] in rounded.py.
+        self.rounded_copies = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.dtype]()
 
     def bind(self, param: DTensor) -> None:
         self.param, self.dtype, self.trainable = param, param.dtype, param.requires_grad
@@ -146,6 +149,7 @@ class Weight:
 
     def take_edits(self, unsharded: Tensor) -> None:
         """Writes to the shard the elements that differ. The others keep their precision."""
+        assert self.code_of(unsharded) is None, "the verifier lets no rounded copy be retained"
         shard = compat.local(self.param).detach()
         mine = self.layout.cut(unsharded.detach()).to(shard.device)
         shard.copy_(torch.where(mine == shard.to(mine.dtype), shard, mine))
@@ -153,6 +157,10 @@ class Weight:
     def shard(self) -> Tensor:
         shard = compat.local(self.param)
         return self.layout.row(shard.detach() if shard.requires_grad else shard)
+
+    def code_of(self, unsharded: Tensor) -> torch.dtype | None:
+        """The dtype that a copy was rounded to, or None if it is exact."""
+        return self.rounded_copies.get(unsharded.untyped_storage())
 
     def can_compare(self, unsharded: Tensor) -> bool:
         """Whether `matches` can tell."""
@@ -163,6 +171,9 @@ class Weight:
             mine = self.layout.row(self.layout.cut(unsharded))
             if mine.is_meta or not mine.numel():
                 return True
+            if (code := self.code_of(unsharded)) is not None:
+                expected = round_rows(self.shard().to(mine)[None], code)[0]
+                return torch.allclose(mine, expected, rtol=0, atol=0, equal_nan=True)
             return torch.equal(
                 mine.contiguous().view(torch.uint8),
                 self.shard().to(mine).contiguous().view(torch.uint8),

@@ -35,6 +35,9 @@ class Owner(Protocol):
     def wrap(self, func: Callable[..., Any], weight: Weight) -> Callable[..., Any]:
         """What to call in place of `func` on the unsharded weight, which may be a head's."""
 
+    def before_write(self, weight: Weight) -> None:
+        """The values of a plain tensor are about to go into this weight's shard."""
+
     def reshard(self, *groups: Group) -> None: ...
 
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None: ...

@@ -71,7 +71,7 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
         )
     if any(type(compat.local(each)) is not Tensor for each in sharded):
         _check_not_requantized(op, sharded, tensors)
-    roots = [_prepare(op.name, each) for each in sharded]
+    roots = [_prepare(op.name, each, bool(plain)) for each in sharded]
     has_values = not compat.local(root).is_meta
     for value in plain if has_values and not is_weight else ():
         if value.is_floating_point():
@@ -110,13 +110,16 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (list, tuple))
 
 
-def _prepare(op: str, target: Tensor) -> Any:
+def _prepare(op: str, target: Tensor, from_plain: bool) -> Any:
     """Returns the target's root."""
     root = root_of(target)
     if (weight := weight_of(root)) is None:
         check_write(root, op, covers_all=target.numel() == root.numel())
-    elif weight.exposed is not None and (owner := owner_of(weight)):
-        owner.reshard(weight.group)  # an edit of the unsharded weight came first
+    elif (from_plain or weight.exposed is not None) and (owner := owner_of(weight)):
+        if from_plain:
+            owner.before_write(weight)
+        if weight.exposed is not None:
+            owner.reshard(weight.group)  # an edit of the unsharded weight came first
     return root
 
 
@@ -197,7 +200,7 @@ def _write_to_whole(op: Op, call: Call, target: DTensor, root: Any) -> Any:
 def replace_data(tensor: DTensor, value: Tensor) -> None:
     """Sets `.data`. DTensor's own setter would leave the old shard in place."""
     new = conform(value, tensor, "The .data")
-    _prepare("Setting .data", tensor)
+    _prepare("Setting .data", tensor, not isinstance(value, DTensor))
     compat.replace_shard(tensor, new)
     vars(tensor).pop("recipe", None)
 
