@@ -47,7 +47,8 @@ _PRESETS = {
     "fsdpc-eager": ("auto", "eager"),
 }
 UNDER_TRAINER = "fsdpc-trainer"
-NAMES = (*PEERS, *_PRESETS, UNDER_TRAINER)
+ROUNDED = {"fsdpc-int8": "int8", "fsdpc-float8": "float8"}  # with their `gather_dtype`
+NAMES = (*PEERS, *_PRESETS, *ROUNDED, UNDER_TRAINER)
 DEFAULT = (
     *("floor", "fsdp2-eager", "fsdp2", "fsdp2-tuned", "fair", "fair-tuned", "simplefsdp", "ddp"),
     *_PRESETS,
@@ -103,6 +104,8 @@ def budget_of(name: str) -> int | None:
 def fsdpc_options(name: str) -> dict[str, object]:
     if name in ABLATIONS:
         return {} if name == STOCK_REDUCE else {"passes": [name.removeprefix("no")]}
+    if name in ROUNDED:
+        return fsdpc_options("fsdpc") | {"gather_dtype": ROUNDED[name]}
     budget, kernels = _PRESETS.get(name) or (budget_of(name), "inductor")
     return {"memory_budget": budget, "kernels": kernels}
 

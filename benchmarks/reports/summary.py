@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from benchmarks.contenders.names import budget_of, is_fsdpc
+from benchmarks.contenders.names import ROUNDED, budget_of, is_fsdpc
 from benchmarks.harness.jobs import Cluster, Job
 from benchmarks.harness.results import Result
 
@@ -18,10 +18,11 @@ Record = dict[str, Any]
 
 # Relative. Both are well under what the loss falls by in a race.
 _FP32_TOLERANCE = 1e-4
-_BF16_TOLERANCE = 1e-2
+_BF16_TOLERANCE = 1e-2  # also for rounded gathers
 
 
 class Learner(Protocol):
+    contender: str
     losses: list[float]
 
 
@@ -79,7 +80,8 @@ def spread(seconds: list[float]) -> float:
 
 def same_losses(job: Job, result: Learner, standard: Learner) -> bool:
     """Over the steps that both took."""
-    tolerance = _BF16_TOLERANCE if job.workload.bf16 else _FP32_TOLERANCE
+    rounds = result.contender in ROUNDED or standard.contender in ROUNDED
+    tolerance = _BF16_TOLERANCE if job.workload.bf16 or rounds else _FP32_TOLERANCE
     pairs = zip(result.losses, standard.losses, strict=False)
     return all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs)
 
@@ -143,7 +145,8 @@ def _losses(job: Job, result: Result, race: list[Result]) -> Record:
     learners = [other for other in race if other.contender != "floor"]
     if job.cluster.fake or result.contender == "floor" or len(learners) < 2:
         return {"same_losses": None, "losses_compared_with": None}
-    standard = min(learners, key=lambda other: is_fsdpc(other.contender))  # a peer, if one ran
+    # A peer, if one ran, and else a contender whose gathers are exact.
+    standard = min(learners, key=lambda o: (is_fsdpc(o.contender), o.contender in ROUNDED))
     return {
         "same_losses": same_losses(job, result, standard),
         "losses_compared_with": standard.contender,

@@ -252,7 +252,7 @@ def leave_the_plan():
     for param in pair.model.parameters() if pair.rank else ():
         param.grad = torch.zeros_like(param)  # so it cannot follow the program that the other runs
     pair.checked_step()
-    assert (pair.model_state.coordinator.unplanned_bytes > before) == (pair.rank == 1)
+    assert pair.model_state.coordinator.unplanned_bytes > before
 
 
 def test_a_backward_sees_what_its_forward_saw(ranks):
@@ -317,12 +317,13 @@ def plan_for(seconds_per_byte):
     explanation = fsdpc.explain(pair.model)
     with patched(transport, "gather", counted):
         pair.checked_step(body, pair.matrices * (seconds_per_byte > 1e-6), own)
-    return str(explanation), explanation.wire_bytes, sum(sent)
+    total = sum(weight.unsharded_bytes for weight in pair.model_state.weights)
+    return str(explanation), explanation.wire_bytes, sum(sent), total
 
 
 def test_the_planner_rounds_on_a_slow_link_alone(ranks):
-    slow, slow_wire, slow_sent = ranks(2).run(plan_for, 1e-3)[0]
-    fast, fast_wire, fast_sent = ranks(2).run(plan_for, 1e-10)[0]
+    slow, wire, gathered, total = ranks(2).run(plan_for, 1e-3)[0]
+    fast = ranks(2).run(plan_for, 1e-10)[0][0]
     assert "in int8" in slow and "rounded gathers        95% of the weights' bytes" in slow
     assert "int8 would be no quicker on this link" in fast and "gathers        none" in fast
-    assert slow_sent < 0.31 * fast_sent and fast_wire - slow_wire == fast_sent - slow_sent
+    assert gathered < 0.3 * total and wire == gathered + total  # with one exact reduction

@@ -1,0 +1,1 @@
+"""The loss curves of a real fine-tune, with exact gathers and with rounded ones."""
