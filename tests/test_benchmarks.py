@@ -18,6 +18,8 @@ from benchmarks.budgets.study import Study, setup_of, spread_budgets
 from benchmarks.contenders import names as contenders
 from benchmarks.contenders.peers import build_peer
 from benchmarks.contenders.trainers import Trainer
+from benchmarks.curves import __main__ as curves
+from benchmarks.curves.job import Curve
 from benchmarks.harness import link
 from benchmarks.harness.jobs import Cluster, Job
 from benchmarks.harness.models import build_batches, build_model
@@ -126,6 +128,24 @@ def test_problems_are_reported(fields: dict[str, object], complaint: str) -> Non
     (problem,) = summary.problems(race)
     assert "fsdpc:100" in problem
     assert complaint in problem
+
+
+def test_rounded_gathers_may_move_the_loss_a_little() -> None:
+    assert Options.parse(contenders.fsdpc_options("fsdpc-int8")).gather_dtype == "int8"
+    near, far = result("fsdpc-int8", losses=[8.0, 7.02]), result("fsdpc-float8", losses=[8.0, 7.2])
+    (race,) = summary.summarize(JOB, [near, far, result("fsdpc")])
+    (problem,) = summary.problems(race)
+    assert "fsdpc-float8" in problem and problem.endswith("other losses than fsdpc")
+
+
+def test_the_curves_count_only_if_something_was_rounded(tmp_path) -> None:
+    exact = Curve("exact", [3.0, 2.0, 1.0], [0, 0, 0], [10**6] * 3, [3.0, 1.5])
+    rounded = replace(exact, gather_dtype="int8", losses=[3.0, 1.75, 1.125], rounded=[0, 0.5, 0.5])
+    assert curves.problems([exact, rounded]) == []
+    assert "slower --link" in curves.problems([exact, replace(exact, gather_dtype="int8")])[0]
+    assert "| int8 | 50% | 1 | -0.2500 | 3.0000 | 1.5000 |" in curves.report.table([exact, rounded])
+    curves.report.plot([exact, rounded], "a title", tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_full_run_covers_shapes_links_and_counts() -> None:
