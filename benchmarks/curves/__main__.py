@@ -23,7 +23,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--model", default=_MODEL, help=f"a name on the Hub, or a folder (default: {_MODEL})")
     dtypes = ["int8", "float8", "float8_e5m2"]
     add("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2], help="default: int8 float8")
-    add("--link", type=link.parse_rate, default="1gbit", metavar="RATE", help="default: 1gbit")
+    add("--link", type=link.parse_rate, default="400mbit", metavar="RATE", help="default: 400mbit")
     add("--ranks", type=positive, default=2, help="default: 2")
     add("--steps", type=positive, default=24, help="default: 24")
     add("--batch", type=positive, default=1, help="sequences for each rank (default: 1)")

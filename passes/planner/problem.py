@@ -431,8 +431,7 @@ class Schedule:
         # Whole bytes add up exactly, so plans that send the same lose the same.
         line = self._line(
             lambda each: (
-                round(each.lost_share * (each.size.unsharded - each.size.saved))
-                + round(each.size.code_seconds / rate),
+                round(each.lost_share * each.size.unsharded),
                 round(each.lost_share * each.size.accumulated),
             )
         )

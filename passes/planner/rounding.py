@@ -3,6 +3,8 @@
 Rounding costs accuracy, so a plan takes it only if that makes the step over 1% faster, and then for
 as few buckets as keep the gain. A bucket counts by what it does to the whole step: on a link that
 is never idle, a shorter gather shortens the wait for every later one.
+
+The compute that is lost to a gather is taken to stay: coding uses what the smaller transfer frees.
 """
 
 from collections.abc import Collection, Mapping, Sequence

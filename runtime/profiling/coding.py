@@ -33,9 +33,10 @@ def measure_coding(weights: Sequence[Weight], code: torch.dtype) -> CodingCosts:
     width = min(weight.unsharded_bytes, comm.platform.largest_probe) // dtype.itemsize // comm.size
 
     def timed(work: Callable[[], None]) -> float:
-        start = streams.mark()
+        # On a CPU this thread's own time counts, which a busy moment of the machine leaves alone.
+        start, began = streams.mark(), streams.launch_clock()
         work()
-        return streams.seconds(start, streams.mark())
+        return streams.launch_clock() - began or streams.seconds(start, streams.mark())
 
     def both(width: int) -> tuple[float, float]:
         shard = torch.arange(width, device=comm.device).float().sin_().to(dtype)
