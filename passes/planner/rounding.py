@@ -88,8 +88,8 @@ def _offer(shard: Value, bucket: Bucket, costs: Costs) -> Offer | None:
     if not allowed or any(weight.rounded for weight in weights):
         return None
     gather = costs.gather(size := with_rounded(bucket.size, allowed))
-    changed = dict(gather_seconds=gather.seconds, wire=(gather.wire, bucket.wire[1]))
-    return Offer(allowed, replace(bucket, size=size, is_constant=False, **changed))
+    bucket = replace(bucket, gather_seconds=gather.seconds, wire=(gather.wire, bucket.wire[1]))
+    return Offer(allowed, replace(bucket, size=size, is_constant=False))
 
 
 def _taking(problem: Problem, offers: Mapping[int, Offer], chosen: Collection[int]) -> Problem:
