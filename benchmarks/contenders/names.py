@@ -48,7 +48,8 @@ _PRESETS = {
 }
 UNDER_TRAINER = "fsdpc-trainer"
 CUDA_PATH = "fsdpc-cuda-path"  # on the CPU, with the streams and the transport of a GPU
-NAMES = (*PEERS, *_PRESETS, UNDER_TRAINER, CUDA_PATH)
+ROUNDED = {"fsdpc-int8": "int8", "fsdpc-float8": "float8"}  # with their `gather_dtype`
+NAMES = (*PEERS, *_PRESETS, *ROUNDED, UNDER_TRAINER, CUDA_PATH)
 DEFAULT = (
     *("floor", "fsdp2-eager", "fsdp2", "fsdp2-tuned", "fair", "fair-tuned", "simplefsdp", "ddp"),
     *_PRESETS,
@@ -104,6 +105,8 @@ def budget_of(name: str) -> int | None:
 def fsdpc_options(name: str) -> dict[str, object]:
     if name in ABLATIONS:
         return {} if name == STOCK_REDUCE else {"passes": [name.removeprefix("no")]}
+    if name in ROUNDED:
+        return fsdpc_options("fsdpc") | {"gather_dtype": ROUNDED[name]}
     preset = _PRESETS.get("fsdpc" if name == CUDA_PATH else name)
     budget, kernels = preset or (budget_of(name), "inductor")
     return {"memory_budget": budget, "kernels": kernels}

@@ -91,14 +91,17 @@ def _is_possible(step: Step, costs: Costs) -> bool:
 
 
 def _head(step: Step) -> list[AllGatherOp]:
-    """The first forward's gathers in their order, until one repeats or is another model's."""
+    """The first forward's gathers in their order, until one repeats, is rounded or is another
+    model's. An early gather is exact.
+    """
     forward = list(takewhile(lambda op: not isinstance(op, LossOp), step.segments()[0]))
     awaited, seen, head = {gather for gather, _ in step.gathers(forward)}, set[WeightOp](), []
     for op in step.find(AllGatherOp, forward):
         if op.retained:
             continue
         weights = weights_of(op.shard)
-        if op not in awaited or settings_of(op.shard).model or not seen.isdisjoint(weights):
+        is_other = settings_of(op.shard).model or any(weight.rounded for weight in weights)
+        if op not in awaited or is_other or not seen.isdisjoint(weights):
             break
         seen.update(weights)
         head.append(op)

@@ -32,6 +32,7 @@ class ParamSet:
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
         self.summarised: tuple[object, tuple[int, int]] = None, (0, 0)
+        self.is_written_in_steps = False  # with values that may come from gathered copies
         # Storages of unsharded weights that a selective checkpoint may replay views of.
         self.cacheable: weakref.WeakKeyDictionary[Any, int] | None = None
 
