@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _pytree
+
+from fsdpc.runtime.compat.dynamo import untraced
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 tree_leaves = _pytree.tree_leaves
@@ -208,9 +211,21 @@ def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
-def local(tensor: Any) -> Tensor:
-    """A DTensor's shard, without the autograd node of `to_local`."""
-    return tensor._local_tensor
+_SHARD: Any = vars(DTensor)["_local_tensor"]
+# A DTensor's shard, without the autograd node of `to_local`.
+local: Callable[[Any], Tensor] = _SHARD.__get__
+
+
+def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], None]) -> None:
+    """Calls `notice(tensor)` when code outside torch and fsdpc reads its private shard."""
+
+    @untraced
+    def get(tensor: Any) -> Tensor:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "fsdpc.")):
+            notice(tensor)
+        return local(tensor)
+
+    kind._local_tensor = property(get, _SHARD.__set__)  # type: ignore[assignment]
 
 
 def make_dtensor(
@@ -238,7 +253,7 @@ def dtensor_like(shard: Tensor, like: Any) -> DTensor:
 
 def dtensor_version(tensor: Any) -> tuple[int, int, int | None]:
     """Changes with a write to the DTensor, a write to its shard, or a new shard."""
-    shard = tensor._local_tensor
+    shard = local(tensor)
     try:
         return tensor._version, shard._version, storage_id(shard)
     except RuntimeError:

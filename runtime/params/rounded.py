@@ -67,7 +67,7 @@ class RoundedGather(Gather):
         with compat.no_torch_function():
             self.stamps = {weight: weight.stamp() for weight in bucket}
         shards, dtype = [weight.shard() for weight in bucket], bucket[0].gather_dtype
-        rows = [torch.empty(comm.size, w.width, dtype=dtype, device=device) for w in bucket]
+        rows = [comm.platform.buffers.empty((comm.size, w.width), dtype) for w in bucket]
         rebuilt = [w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)]
         if self.group.offloads:
             on_host, shards = shards, [torch.empty_like(each, device=device) for each in shards]
@@ -91,7 +91,7 @@ class RoundedGather(Gather):
             for finish in finishers:
                 finish()
 
-        self.tensors = {w: tensor.data for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
+        self.tensors = {w: tensor for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
         for weight in self.rounding.keys() & bucket:
             weight.rounded_copies[self.tensors[weight].untyped_storage()] = self.rounding[weight]
         self.submit(job)

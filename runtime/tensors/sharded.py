@@ -141,8 +141,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            if (weight := weight_of(root_of(self))) is not None:
-                weight.lend()
+            weight = _lend(self)
             tensor = reads.current(self)
             if grad_placements is not None:
                 local = DTensor.to_local(tensor, grad_placements=grad_placements)
@@ -170,9 +169,17 @@ class ShardedTensor(DTensor):
         return twin
 
 
+def _lend(tensor: Tensor) -> Weight | None:
+    """The script gets a plain tensor on this one's memory; see Note [Stale copies]."""
+    if (weight := weight_of(root_of(tensor))) is not None:
+        weight.lend()
+    return weight
+
+
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
 del ShardedTensor.__slots__
 compat.allow_foreach(ShardedTensor)
+compat.on_taking_shard(ShardedTensor, _lend)
 
 
 def _follow(result: Any, source: Tensor) -> Any:

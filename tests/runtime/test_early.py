@@ -237,6 +237,7 @@ def between_steps():
         lambda: on_one_rank(lambda: param.to_local().data),
         lambda: on_one_rank(lambda: param._local_tensor),
         lambda: on_one_rank(lambda: param.data._local_tensor),
+        lambda: on_one_rank(lambda: param._local_tensor.data),
     ):
         assert held(pair) == EARLY, action
         with torch.no_grad():
