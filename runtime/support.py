@@ -40,7 +40,7 @@ _NEEDED = """
     torch._C:_DisableAutocast torch._C:_len_torch_function_stack torch.autograd:_get_sequence_nr
     torch:ops.aten._log_softmax.default torch.distributed.tensor.placement_types:_StridedShard
     torch.distributed._functional_collectives:AsyncCollectiveTensor
-    torch.distributed:_coalescing_manager torch._C:_current_autograd_node
+    torch._C._distributed_c10d:AllgatherOptions torch._C:_current_autograd_node
     torch._C:_dynamo.guards._reinterpret_tensor
     torch.distributed.distributed_c10d:_abort_process_group
     torch.distributed.distributed_c10d:_get_default_store

@@ -5,6 +5,7 @@ See Note [Products] in runtime/execution/products.py.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -28,7 +29,12 @@ _running: ContextVar[Products] = ContextVar("products")
 def _product(left: Tensor, right: Tensor, number: int) -> Tensor:
     """Its empty result is an output of the graph, so that no pass drops the call."""
     _running.get().run(number, left, right)
-    return left.new_empty(0)
+    return _empty(left.device, left.dtype)
+
+
+@functools.cache
+def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, device=device, dtype=dtype)
 
 
 _library = torch.library.Library("fsdpc", "FRAGMENT")
@@ -111,7 +117,8 @@ class WeightGradients:
         def run(arguments: list[Any]) -> Sequence[Any]:
             token = _running.set(running := Products(products, inputs))
             try:
-                outputs = list(kernels(arguments))
+                with compat.no_autocast():
+                    outputs = list(kernels(arguments))
             finally:
                 _running.reset(token)
             for number, position in enumerate(positions):

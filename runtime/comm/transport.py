@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ _PIECE = 1 << 19  # elements
 # A smaller tensor is copied into a shared buffer, which is quicker than a transfer of its own.
 _SMALL_BYTES = 256 << 10
 _COMMON_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.uint8}
-_NOTHING = nullcontext()
 
 # torch 2.13 renamed these.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -183,17 +181,17 @@ class CoalescedTransport(Transport):
         return like.new_empty(self.size, width)
 
     def all_gather(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        with self._one_launch(transfers):
-            for unsharded, mine in transfers:
-                _all_gather(_as_sent(unsharded), _as_sent(mine), self.group)
+        gathered, own = ([_as_sent(t) for t in each] for each in zip(*transfers, strict=True))
+        if len(transfers) > 1:
+            compat.all_gather_each(self.group, gathered, own)
+        else:
+            _all_gather(gathered[0], own[0], self.group)
 
     def reduce_scatter(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
-        with self._one_launch(transfers):
-            for part, unsharded in transfers:
-                _reduce_scatter(part, unsharded, group=self.group)
-
-    def _one_launch(self, transfers: Sequence[object]) -> AbstractContextManager[None]:
-        return compat.coalescing(self.group) if len(transfers) > 1 else _NOTHING
+        if len(transfers) > 1:
+            compat.reduce_scatter_each(self.group, *map(list, zip(*transfers, strict=True)))
+        else:
+            _reduce_scatter(*transfers[0], group=self.group)
 
 
 class HostCoalescedTransport(CoalescedTransport):

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
+
+Coalesced = Callable[[dist.ProcessGroup, list[Tensor], list[Tensor]], None]
 
 
-@contextlib.contextmanager
-def coalescing(group: dist.ProcessGroup) -> Iterator[None]:
-    """The block's collectives become one launch."""
-    try:
-        with dist._coalescing_manager(group):
-            yield
-    finally:
-        # After an error torch would go on collecting this group's collectives, and run none.
-        dist.distributed_c10d._world.pg_coalesce_state.pop(group, None)
+def _coalesced(operation: str, old_name: str, options: Any) -> Coalesced:
+    """What torch's coalescing manager calls. Going through that costs more than a launch."""
+    # torch 2.13 renamed these.
+    method = getattr(dist.ProcessGroup, f"{operation}_single_coalesced", None)
+    method = method or getattr(dist.ProcessGroup, old_name)
+    options.asyncOp = False
+
+    def run(group: dist.ProcessGroup, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+        if (work := method(group, outputs, inputs, options)) is not None:
+            work.wait()
+
+    return run
+
+
+# Each is one launch on the current stream. The reduction sums.
+all_gather_each = _coalesced("all_gather", "allgather_into_tensor_coalesced", AllgatherOptions())
+reduce_scatter_each = _coalesced(
+    "reduce_scatter", "reduce_scatter_tensor_coalesced", dist.ReduceScatterOptions()
+)
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:

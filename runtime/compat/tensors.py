@@ -216,7 +216,7 @@ _SHARD: Any = vars(DTensor)["_local_tensor"]
 local: Callable[[Any], Tensor] = _SHARD.__get__
 
 
-def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], None]) -> None:
+def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], object]) -> None:
     """Calls `notice(tensor)` when code outside torch and fsdpc reads its private shard."""
 
     @untraced

@@ -43,23 +43,21 @@ class Products:
     """Those of one run of a region's backward."""
 
     def __init__(self, products: Sequence[Product], inputs: int) -> None:
-        self.products, self.inputs = products, inputs
+        self.products = products
         self.gradients: dict[int, Tensor | None] = {}  # for autograd, by the product's number
         self.copies: dict[int, Tensor] = {}  # of operands, whose memory the kernels will reuse
-
-    @functools.cached_property
-    def edges(self) -> Sequence[tuple[Any, int]] | None:
         edges = getattr(compat.current_node(), "next_functions", ())
-        return edges if len(edges) == self.inputs and not compat.backward_is_selective() else None
+        is_usual = len(edges) == inputs and not compat.backward_is_selective()
+        self.edges: Sequence[tuple[Any, int]] | None = edges if is_usual else None
 
     def run(self, number: int, left: Tensor, right: Tensor) -> None:
         product = self.products[number]
         found = self.edges and weight_at(self.edges, product)
-        with compat.no_autocast():
-            if found and self._take(*found, product, left, right):
-                self.gradients[number] = None
-            else:
-                self.gradients[number] = torch.mm(left, right).to(product.dtype)
+        if found and self._take(*found, product, left, right):
+            self.gradients[number] = None
+        else:
+            result, dtype = torch.mm(left, right), product.dtype
+            self.gradients[number] = result if result.dtype == dtype else result.to(dtype)
 
     def _take(
         self, unit_call: UnitCall, weight: Weight, product: Product, left: Tensor, right: Tensor

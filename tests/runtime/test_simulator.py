@@ -104,9 +104,9 @@ def backward_thread():
 def different_collectives():
     wholes = [torch.empty(2), torch.empty(4)]
     if dist.get_rank() == 0:
-        with pytest.raises(Hazard), compat.coalescing(dist.group.WORLD):
-            for whole in wholes:
-                dist.all_gather_into_tensor(whole, whole[: len(whole) // 2])
+        halves = [whole[: len(whole) // 2] for whole in wholes]
+        with pytest.raises(Hazard):
+            compat.all_gather_each(dist.group.WORLD, wholes, halves)
     else:
         with pytest.raises(Hazard):
             dist.all_reduce(wholes[0])
