@@ -65,7 +65,7 @@ def test_the_page_is_true(dump):
     check_excerpts(PAGE.partition("## Recomputation")[0], dump, 6)
     for rank in ("rank0", "rank1"):
         folders = sorted(each.name for each in (dump / rank).iterdir())
-        assert folders == ["graph0", "graph1", "plan0", "plan1", "step0"]
+        assert folders == ["graph0", "graph1", "plan0", "plan1", "plan2", "step0"]
 
 
 def test_files_are_in_pipeline_order_and_parse(dump):

@@ -107,7 +107,7 @@ def skip_waits():
 
 
 def test_a_missing_wait_shows(ranks):
-    ranks(1).run(skip_waits)
+    ranks(2).run(skip_waits)
 
 
 def overlap():

@@ -198,7 +198,8 @@ class Planner:
 
     def _lean_peaks(self, job: Job) -> Iterator[int]:
         """With each of the two sets of buckets that a lowering may take."""
-        imported, before = self.importer(job, "min"), PIPELINE[1 : PIPELINE.index(Plan())]
+        imported = self.importer(job, "min")
+        before = PIPELINE[PIPELINE.index(Bucket()) + 1 : PIPELINE.index(Plan())]
         for resize in (False, True):
             step = Lowering(imported, [Bucket(resize=resize), *before]).run()
             yield leanest_schedule(problem_of(step, Costs.of(step))[0]).peak

@@ -51,8 +51,8 @@ def all_ranks(group: Group, cuts: Mapping[Tensor, Cut], inner: Sequence[ModelSta
     data = ranks_of(widest)
     spans = [(cut.name, group, joined_ranks(cut, param)) for param, cut in cuts.items()]
     with compat.no_torch_function():
-        weights = (weight for other in inner for weight in other.weights)
-        meshes = {(w.group, id(w.param.device_mesh)): w for w in weights}  # one weight for each
+        weights = [weight for other in inner for weight in other.weights]
+        meshes = {(w.group, id(w.param.device_mesh)): w for w in weights[::-1]}  # each one's first
         spans += [(w.name, w.group, w.param.device_mesh.mesh) for w in meshes.values()]
     ranks = set(data)
     for name, owner, span in spans:
