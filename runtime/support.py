@@ -29,6 +29,7 @@ _NEEDED = """
     torch._dynamo.eval_frame:OptimizedModule._initialize
     torch._dynamo.backends.registry:_BACKENDS torch._dynamo.backends.common:aot_autograd
     torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER
+    torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
     torch._dynamo:config.skip_nnmodule_hook_guards torch._dynamo:config.recompile_limit
     torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint
     torch._functorch.partitioners:min_cut_rematerialization_partition

@@ -7,6 +7,7 @@ its weights are run-time inputs, so Dynamo traces one layer and its guards accep
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import types
@@ -45,6 +46,7 @@ class Capture:
         self.regions, self.fullgraph, self.dynamic = regions, fullgraph, dynamic
         self.most_alike = 1
         self.told_of_break = False
+        self.entries: list[types.CodeType] = []  # of the frames that boundaries start
 
     def install(self, boundaries: Sequence[Boundary]) -> None:
         layers = [each for each in boundaries if each.unit.role == "layer"] or boundaries
@@ -73,6 +75,7 @@ class Capture:
         """Dynamo keeps its cache, and its record of which sizes vary, per code object."""
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
         function = types.FunctionType(code, globals(), name)
+        self.entries.append(code)
         return torch.compile(
             function,
             backend=self._layer_backend if whole else self._shell_backend,
@@ -103,7 +106,14 @@ class Capture:
                     f"({reason.reason.strip().splitlines()[0]}). Gathers are still prefetched, but "
                     "kernels do not fuse across the break. TORCH_LOGS=graph_breaks lists them all."
                 )
-        return self.regions(graph, inputs)
+        run = self.regions(graph, inputs)
+        is_whole = reason and not reason.graph_break and compat.traced_code() in self.entries
+        return functools.partial(self._run_whole, run) if is_whole else run
+
+    def _run_whole(self, run: Callable[..., Any], *args: Any) -> Any:
+        if (iteration := self.regions.coordinator.iteration) and iteration.unit_calls:
+            iteration.unit_calls[-1].is_one_graph = True
+        return run(*args)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -60,6 +61,11 @@ def wrapper_position(placeholder: torch.fx.Node) -> int | None:
 
 def shape_environment() -> Any:
     return torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def traced_code() -> CodeType:
+    """Of the frame whose graph Dynamo is handing to its backend."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
 
 
 def no_new_guards(graph: GraphModule) -> contextlib.AbstractContextManager[Any]:

@@ -19,6 +19,7 @@ from fsdpc.runtime.execution.stashed import release_stashed
 from fsdpc.runtime.execution.unit_call import UnitCall
 from fsdpc.runtime.loss.heads import Heads, may_be_head
 from fsdpc.runtime.loss.lazy import with_dense_logits
+from fsdpc.runtime.model.data_writes import DataWatch
 from fsdpc.runtime.model.hooks import Hooks
 from fsdpc.runtime.model.units import Unit
 from fsdpc.runtime.params.group import Group
@@ -66,7 +67,7 @@ class Boundary:
             compat.relist_weights(rnn)
         iteration.unit_calls.append(unit_call)
         pushed = torch.is_grad_enabled() and SavedTensors.push(iteration, unit_call)
-        first_node = compat.next_node_number()
+        first_node, may_hide_write = compat.next_node_number(), self.hooks.mentions_data
         try:
             if (policy := self.group.policy).cast_forward_inputs:
                 args, kwargs = _cast((args, kwargs), policy.param_dtype)
@@ -84,9 +85,14 @@ class Boundary:
                     if heads.latest:  # Dynamo cannot trace lazy logits
                         args, kwargs = with_dense_logits((args, kwargs))
                     output = self.compiled(module, args, kwargs)
+                    may_hide_write &= not unit_call.is_one_graph
+                elif may_hide_write and self.unit.role in ("layer", "part"):
+                    with DataWatch() as watch:
+                        output = compat.call_module(module, *args, **kwargs)
+                    may_hide_write = watch.saw_data
                 else:
                     output = compat.call_module(module, *args, **kwargs)
-            unit_call.check_unchanged(by_value=self.hooks.mentions_data)
+            unit_call.check_unchanged(by_value=may_hide_write)
             if self.is_quantized and not compat.in_backward():
                 hooks = SavedTensors(iteration, unit_call, None)
                 release_stashed(hooks, tensors_in(output), first_node)

@@ -5,6 +5,7 @@ import copy
 import functools
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import fsdpc
+from fsdpc.runtime.params.weight import Weight
 from tests.api.test_fully_shard import by_hand
 from tests.support import models, sweeps
 from tests.support.oracle import Pair, shard, traffic, whole
@@ -306,6 +308,52 @@ def write_in_forward(form):
 @both_forms
 def test_a_late_write_through_data_in_a_layer_raises(ranks, form):
     ranks(2).run(write_in_forward, form)
+
+
+class Mergeable(nn.Linear):
+    """Names `.data` in code that seldom runs, as PEFT's layers do."""
+
+    merges = breaks = False
+
+    def merge(self):
+        self.weight[1:].data.add_(1)
+
+    def forward(self, x):
+        if self.breaks:
+            self.merge_eagerly()
+        elif self.merges:
+            self.merge()
+        return super().forward(x)
+
+    @torch.compiler.disable
+    def merge_eagerly(self):
+        if self.merges:
+            self.merge()
+
+
+def merge_late(kernels, breaks):
+    def build():
+        model, loss = models.mlp()
+        for block in model.blocks:
+            block.up.__class__, block.up.breaks = Mergeable, breaks
+        return model, loss
+
+    def matches(weight, unsharded, real=Weight.matches):
+        compared.append(weight.name)
+        return real(weight, unsharded)
+
+    pair, compared = Pair(build, kernels=kernels).train(), []
+    with mock.patch.object(Weight, "matches", matches):
+        pair.train()
+    assert bool(compared) == breaks
+    pair.model.blocks[1].up.merges = True
+    with pytest.raises(RuntimeError, match="changed the parameter blocks.1.up.weight in place"):
+        pair.loss(pair.model, 0)
+
+
+@pytest.mark.parametrize(("kernels", "breaks"), [(None, False), ("eager", False), ("eager", True)])
+def test_values_are_compared_only_where_a_write_through_data_could_hide(ranks, kernels, breaks):
+    ranks(2).run(merge_late, kernels, breaks)
 
 
 # Each gives a function that fills the tensor. It is called long after the alias was taken.
