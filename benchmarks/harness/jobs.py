@@ -30,7 +30,7 @@ class Job:
     links: tuple[Communicator, ...]
     microbatches: tuple[int, ...]
     steps: int
-    warmup: int = 3  # and one more once all contenders are built
+    warmup: int = 6  # and one more once all are built, after which fsdpc's plan is final
     sweep: int = 0
     fused: bool = False
     memory: bool = False  # a race then needs a single contender
