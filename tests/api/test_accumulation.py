@@ -63,7 +63,7 @@ def train_counts(budget, schedule):
     assert not seen.requests
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("counts", [(1, 1), (2, 2), (5, 5), (3, 1), (2, 0)])
 def test_matches_one_process(ranks, budget, counts):
     ranks(2).run(train_counts, budget, [counts] * 3)

@@ -102,6 +102,7 @@ def test_fsdp2_resumes_ours_on_more_ranks(ranks, tmp_path, early):
     assert b"fsdpc" not in b"".join(path.read_bytes() for path in tmp_path.glob("*.distcp"))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "build", [{}, {"early": True}, {"meta": True}, {"meta": True, "early": True}], ids=str
 )

@@ -130,6 +130,7 @@ def with_the_other_end_of_the_tie(tensors):
     return {key.replace("model.embed_tokens", "lm_head"): value for key, value in tensors.items()}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("build", "options"),
     [

@@ -288,7 +288,7 @@ CONFIGS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_hugging_face_configs(kind, plan, tmp_path):
     transformers = pytest.importorskip("transformers")

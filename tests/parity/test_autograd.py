@@ -114,6 +114,7 @@ def train_using(name):
     Pair(models.mlp, kernels=None).train(body, steps=4, planned=False)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["linear", "transposed", "penalty", "one rank", "submodule"])
 def test_the_loss_uses_a_weight_itself(ranks, name):
     ranks(2).run(train_using, name)

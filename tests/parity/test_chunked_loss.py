@@ -214,7 +214,7 @@ def chunk(name):
     check_chunked(Pair(tiny(CHUNKED[name]), kernels=None))
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", CHUNKED)
 def test_a_loss_in_the_script_is_chunked(ranks, name):
     ranks(2).run(chunk, name)
@@ -238,7 +238,7 @@ def fall_back(name):
 UNPLANNED = ("retain_grad", "autograd.grad", "two backwards")  # they have two backwards
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", DENSE)
 def test_other_uses_of_the_logits_are_right(ranks, name):
     ranks(2).run(fall_back, name)

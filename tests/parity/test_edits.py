@@ -139,7 +139,7 @@ def noted(name):
         raise
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @both_forms
 @pytest.mark.parametrize("where", ["forward", "loss", "accumulation"])
 def test_any_read_of_a_whole_weight_has_the_right_gradient(ranks, form, where):

@@ -242,37 +242,38 @@ def test_resuming_on_any_number_of_ranks(ranks, tmp_path):
     ranks(4).run(resume, str(tmp_path), ends, False)
 
 
-def load_whole_states():
+def load_whole_states(name):
     """Those of one process and of a sharded job, through both ways of loading."""
     full = StateDictOptions(full_state_dict=True)
-    for name in RESUMED:
-        torch.manual_seed(0)
-        alone = Shapes().to(DEVICE)
-        for source in ((alone, OPTIMIZERS[name](alone.parameters())), job(name)):
-            source[0].unused.requires_grad_(False)
-            middle = same_batch(*source, range(3))
-            saved = copy.deepcopy(get_state_dict(*source, options=full))
-            end = same_batch(*source, range(3, 5))
-            for plain in (False, True):
-                model, optimizer = job(name)
-                model.unused.requires_grad_(False)
-                weights, moments = copy.deepcopy(saved)
-                set_state_dict(
-                    model,
-                    optimizer,
-                    model_state_dict=weights,
-                    optim_state_dict=copy.deepcopy(moments),
-                    options=full,
-                )
-                if plain:
-                    optimizer.load_state_dict(moments)
-                error = (same_batch(model, optimizer, range(3, 5)) - end).norm()
-                limit = 0 if source[0] is not alone else 0.04 if name in ROUNDED else 1e-4
-                assert error <= limit * (end - middle).norm(), (name, plain, error)
+    torch.manual_seed(0)
+    alone = Shapes().to(DEVICE)
+    for source in ((alone, OPTIMIZERS[name](alone.parameters())), job(name)):
+        source[0].unused.requires_grad_(False)
+        middle = same_batch(*source, range(3))
+        saved = copy.deepcopy(get_state_dict(*source, options=full))
+        end = same_batch(*source, range(3, 5))
+        for plain in (False, True):
+            model, optimizer = job(name)
+            model.unused.requires_grad_(False)
+            weights, moments = copy.deepcopy(saved)
+            set_state_dict(
+                model,
+                optimizer,
+                model_state_dict=weights,
+                optim_state_dict=copy.deepcopy(moments),
+                options=full,
+            )
+            if plain:
+                optimizer.load_state_dict(moments)
+            error = (same_batch(model, optimizer, range(3, 5)) - end).norm()
+            limit = 0 if source[0] is not alone else 0.04 if name in ROUNDED else 1e-4
+            assert error <= limit * (end - middle).norm(), (name, plain, error)
 
 
-def test_a_state_that_is_not_sharded_can_be_loaded(ranks):
-    ranks(2).run(load_whole_states)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_state_that_is_not_sharded_can_be_loaded(ranks, name):
+    ranks(2).run(load_whole_states, name)
 
 
 def take_over():

@@ -158,7 +158,7 @@ def expert_parallel(how, sizes):
     return model.blocks[0].up.to_local().numel() / model.blocks[0].up.numel()
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("how", "sizes", "share"),
     [

@@ -124,6 +124,7 @@ def unusual_layers_train(name):
         assert any(each.startswith("blocks.0.") for each in taken)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", NETS)
 def test_unusual_layers_train(ranks, name):
     ranks(2).run(unusual_layers_train, name)

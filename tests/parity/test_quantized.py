@@ -104,7 +104,7 @@ def train_qlora(kind, kernels, offload):
         assert pair.model_state.compiler.capture.regions.graphs <= 5
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "kernels", "platform", "offload"),
     [

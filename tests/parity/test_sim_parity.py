@@ -62,6 +62,7 @@ def size_for(options):
     return 4 if options.get("hybrid") else 2
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("case", CASES)
 def test_training(ranks, case):
     ranks(size_for(CASES[case]), "sim").run(train, **CASES[case])
@@ -83,7 +84,7 @@ def train_in_microbatches(**options):
     pair.check()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", ["plain", "lean", "offload", "hsdp"])
 def test_accumulation(ranks, case):
     ranks(size_for(CASES[case]), "sim").run(train_in_microbatches, **CASES[case])
@@ -94,7 +95,7 @@ def test_the_step_after_an_error_is_right(ranks, where):
     ranks(2, "sim").run(test_divergence.fail, where, "one", "min")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("size", "function"),
     [

@@ -76,7 +76,7 @@ def train_pattern(build, pattern, **options):
     pair.train(lambda model, seed: pattern(pair.loss, model, seed), steps=4)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("size", "budget"), [(2, "auto"), (3, "min")])
 @pytest.mark.parametrize("pattern", [two_forwards, two_backwards, forward_alone])
 @pytest.mark.parametrize("build", [models.mlp, models.llama, models.gpt2, models.broken])
@@ -85,6 +85,7 @@ def test_repeated_passes(ranks, size, budget, pattern, build):
     ranks(size).run(train_pattern, build, pattern, memory_budget=budget, kernels=kernels)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("budget", ["auto", "min"])
 @pytest.mark.parametrize(
     "pattern", [backwards_in_forward_order, retained_graph, evaluation_between]

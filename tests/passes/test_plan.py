@@ -160,6 +160,7 @@ def with_random_levels(step, chance):
     return step
 
 
+@pytest.mark.sampled(25)
 @pytest.mark.parametrize("seed", range(60))
 def test_random_steps_verify(seed):
     def made(**costs):

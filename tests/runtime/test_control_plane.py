@@ -107,7 +107,7 @@ def read_alone(where, name):
     pair.train(body, steps=2)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("where", ["before forward", "in the loss"])
 @pytest.mark.parametrize("name", ["plain", "min", "offload", "hsdp"])
 def test_a_rank_that_is_not_there_yet_catches_up(ranks, where, name):

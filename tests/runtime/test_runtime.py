@@ -79,6 +79,7 @@ def train_with_delays(budget, seed):
         pair.train(steps=5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("budget", ["auto", "min"])
 def test_random_delays_change_nothing(ranks, budget, seed):

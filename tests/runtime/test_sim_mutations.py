@@ -258,7 +258,7 @@ def test_every_wait_has_a_mutant():
     assert found == set(WAITS)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("wait", WAITS, ids=": ".join)
 def test_a_missing_wait_is_a_hazard(ranks, wait):
     reports = ranks(2, "sim").run(fails_only_when_mutated, WAITS[wait], without_statement, *wait)

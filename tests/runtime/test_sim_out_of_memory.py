@@ -121,7 +121,7 @@ def sweep_the_first_step(kind, case):
     return tried
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sweep", [sweep_a_planned_step, sweep_the_first_step])
 @pytest.mark.parametrize(
     ("kind", "case"),

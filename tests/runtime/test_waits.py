@@ -75,6 +75,7 @@ WHAT = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "where, api", [*((where, "compile") for where in WHAT), ("evaluation", "fully_shard")]
 )

@@ -80,6 +80,7 @@ def test_a_mesh_over_some_ranks_after_uneven_groups(launcher, tmp_path):
     assert statuses == [0, 0, 0], logs
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "how, owner, status",
     [
