@@ -108,11 +108,14 @@ class Capture:
                 )
         run = self.regions(graph, inputs)
         is_whole = reason and not reason.graph_break and compat.traced_code() in self.entries
-        return functools.partial(self._run_whole, run) if is_whole else run
+        if is_whole and not compat.has_triton_kernel(graph):
+            return functools.partial(self._run_whole, run)
+        return run
 
     def _run_whole(self, run: Callable[..., Any], *args: Any) -> Any:
+        """See Note [Writes through data]."""
         if (iteration := self.regions.coordinator.iteration) and iteration.unit_calls:
-            iteration.unit_calls[-1].is_one_graph = True
+            iteration.unit_calls[-1].marks_writes = True
         return run(*args)
 
     @contextlib.contextmanager

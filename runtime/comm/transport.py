@@ -380,6 +380,9 @@ def _fill(copies: Sequence[tuple[Tensor, Tensor]]) -> None:
         if length := shard.numel():
             rows.append(row if row.numel() == length else row[:length])
             shards.append(shard)
+    if rows and rows[0].itemsize == 2 and all(each.dtype == rows[0].dtype for each in shards):
+        # CUDA's foreach copy goes through float32, which would change codes that look like a NaN.
+        rows, shards = ([each.view(torch.int16) for each in given] for given in (rows, shards))
     if rows:
         compat.copy_each(rows, shards, non_blocking=True)
 

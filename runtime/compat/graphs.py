@@ -98,8 +98,17 @@ def inductor_modes() -> dict[str, dict[str, Any]]:
 
 def has_checkpoint(graph: GraphModule) -> bool:
     """Whether Dynamo's graph has a `torch.utils.checkpoint` in it."""
+    return _calls(graph, "activation_checkpoint")
+
+
+def has_triton_kernel(graph: GraphModule) -> bool:
+    """One of the script's own. Its writes change no version."""
+    return _calls(graph, "triton_kernel_wrapper")
+
+
+def _calls(graph: GraphModule, name: str) -> bool:
     modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    return any("activation_checkpoint" in str(n.target) for m in modules for n in m.graph.nodes)
+    return any(name in str(node.target) for each in modules for node in each.graph.nodes)
 
 
 def op_writes(target: Any) -> bool:

@@ -228,6 +228,12 @@ def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], object]) -> Non
     kind._local_tensor = property(get, _SHARD.__set__)  # type: ignore[assignment]
 
 
+def is_shard_shared(tensor: Any) -> bool:
+    """Whether anything but the DTensor holds its shard, or can see that memory."""
+    # One reference is the DTensor's, and one is the argument.
+    return sys.getrefcount(local(tensor)) > 2 or not owns_storage(local(tensor))
+
+
 def make_dtensor(
     shard: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
 ) -> DTensor:

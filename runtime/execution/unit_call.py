@@ -36,7 +36,7 @@ class UnitCall:
         self.shown: dict[Weight, Tensor] = {}  # as the module computes with them
         self.hooks: dict[Weight, list[Hook]] = {}
         self.unseen: set[Weight] = set()  # the script has no hook on these, and can add none
-        self.is_one_graph = False  # none of the module's code ran uncompiled
+        self.marks_writes = False  # it ran as one graph, in which each write changes a version
         recomputing = compat.in_backward()
         # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
         with compat.no_torch_function(), compat.no_dispatch_modes():

@@ -85,7 +85,7 @@ class Boundary:
                     if heads.latest:  # Dynamo cannot trace lazy logits
                         args, kwargs = with_dense_logits((args, kwargs))
                     output = self.compiled(module, args, kwargs)
-                    may_hide_write &= not unit_call.is_one_graph
+                    may_hide_write &= not unit_call.marks_writes
                 elif may_hide_write and self.unit.role in ("layer", "part"):
                     with DataWatch() as watch:
                         output = compat.call_module(module, *args, **kwargs)

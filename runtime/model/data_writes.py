@@ -3,8 +3,9 @@
 Note [Writes through data]
 Such a write leaves the version as it was, so only the values show it. Comparing them makes the host
 wait, and is done only if the layer's code names `.data`. Often that code does not run, as PEFT's
-`unmerge` does not, so two kinds of call are let off. One is a single compiled graph, where every
-write changes the version. The other is an uncompiled call in which nothing asked for `.data`.
+`unmerge` does not, so two kinds of call are let off. One is a single compiled graph with no Triton
+kernel of the script's, where every write changes the version. The other is an uncompiled call in
+which nothing asked for `.data`.
 """
 
 from __future__ import annotations

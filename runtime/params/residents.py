@@ -81,7 +81,7 @@ class Residents:
         if not self.held:
             return 0
         with compat.no_torch_function():
-            self.drop([w for w, shard in self.held.items() if not _is_intact(w, shard())])
+            self.drop([w for w, shard in self.held.items() if not _is_intact(w, shard)])
         ids = sorted(weight.id for weight in self.held)
         return zlib.crc32(repr(ids).encode()) if ids else 0
 
@@ -100,12 +100,13 @@ class Residents:
             self.drop([others.pop()])
 
 
-def _is_intact(weight: Weight, shard: Tensor | None) -> bool:
+def _is_intact(weight: Weight, shard: weakref.ref[Tensor]) -> bool:
+    """It holds no reference to the shard, which would look like a loan that is still out."""
     copies = weight.resident
     assert copies is not None
     unsharded, stamp = copies.tensors[weight], copies.stamps[weight]
     # A model may hand its weight to the script, which may then change that copy.
-    if shard is not compat.local(weight.param) or compat.version(unsharded):
+    if shard() is not compat.local(weight.param) or compat.version(unsharded):
         return False
     copies.wait()
     if unsharded.dtype != weight.gather_dtype or not weight.is_current(unsharded, stamp):

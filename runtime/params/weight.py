@@ -142,7 +142,7 @@ class Weight:
 
     def stamp(self) -> Stamp:
         """The caller has turned `__torch_function__` off, as for `is_current`."""
-        if self.returned != self.loans and compat.owns_storage(compat.local(self.param)):
+        if self.returned != self.loans and not compat.is_shard_shared(self.param):
             self.returned = self.loans
         return compat.dtensor_version(
             self.param

@@ -19,6 +19,7 @@ from fsdpc import MixedPrecisionPolicy
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import BackwardOp
 from fsdpc.runtime.comm import ballots
+from fsdpc.runtime.model.optimizers import elementwise, steps
 from fsdpc.runtime.params.collectives import Gather
 from tests.api.test_accumulation import accumulate, loss_of
 from tests.integrations import jobs
@@ -243,17 +244,27 @@ def between_steps():
         with torch.no_grad():
             action()
         pair.train(steps=1).train(steps=1)
-    lent = param.to_local().data  # the script keeps it
-    for _ in range(2):
-        pair.train(steps=1)
-        on_one_rank(lambda: lent)
-    pair.train(steps=3, planned=False)
+    for take in (lambda: param.to_local().data, lambda: param._local_tensor):
+        lent = take()  # the script keeps it
+        for _ in range(3):
+            pair.backward(), pair.step()  # with no check, which would take the shards again
+            on_one_rank(lambda lent=lent: lent.data)
+        pair.train(steps=3, planned=False)
+    del lent, take
 
     sent = [load() or pair.backward() or len(gathers_in(pair.step)) for _ in range(7)]
     assert sent == [EARLY, 0, EARLY, 0, 0, 0, EARLY]  # no call takes them
     for each in pair.model.parameters() if pair.rank else ():
         each.detach().to_local().mul_(1)  # it then has no copy, and goes ahead on a prediction
     pair.train(steps=2)
+
+
+def test_no_part_of_a_step_looks_capturable():
+    optimizer = torch.optim.AdamW([param := torch.zeros(1, requires_grad=True)])
+    steps.watch_steps()
+    twin = elementwise.local_twin(optimizer)
+    for each in (*elementwise.in_parts(twin, [[param]]), twin):
+        assert not all(group["capturable"] for group in each.param_groups)
 
 
 def test_what_a_script_does_between_steps(ranks):

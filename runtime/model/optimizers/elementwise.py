@@ -87,14 +87,19 @@ def in_parts(twin: optim.Optimizer, first: Sequence[Sequence[Tensor]]) -> list[o
             members[places.get(id(param), -1)].append(own)
         for place, params in members.items():
             parts[place].param_groups.append({**group, "params": params})
-    twin.param_groups = []
+    twin.param_groups = _no_params(twin)
     return parts
 
 
 def _like(optimizer: optim.Optimizer, **changes: Any) -> optim.Optimizer:
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=[], **changes)
+    vars(twin).update(vars(optimizer), param_groups=_no_params(optimizer), **changes)
     return twin
+
+
+def _no_params(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    """On a GPU, torch warns of an optimizer with no group at all, as if it were capturable."""
+    return [{**optimizer.param_groups[0], "params": [], _SOURCES: []}]
 
 
 def _add_group(twin: optim.Optimizer, group: dict[str, Any], states: dict[Any, Any]) -> None:
