@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from fsdpc.runtime.profiling.calibrate import LinkCosts
 from fsdpc.runtime.profiling.coding import CodingCosts
 from tests.api.test_accumulation import loss_of
 from tests.api.test_fully_shard import by_hand, hybrid_mesh
+from tests.integrations import jobs
 from tests.parity.test_sim_parity import BF16
 from tests.runtime.test_runtime import patched
 from tests.support import models, sim
@@ -327,3 +329,16 @@ def test_the_planner_rounds_on_a_slow_link_alone(ranks):
     assert "in int8" in slow and "rounded gathers        95% of the weights' bytes" in slow
     assert "int8 would be no quicker on this link" in fast and "gathers        none" in fast
     assert gathered < 0.3 * total and wire == gathered + total  # with one exact reduction
+
+
+def trainer_with_rounded_gathers(folder):
+    with mock.patch("fsdpc.runtime.params.rounded._LEAST_ELEMENTS", 256):
+        return jobs.train(jobs.plain, folder, jobs.EAGER | options_for(INT8))["weights"]
+
+
+def test_under_trainer(ranks, tmp_path):
+    [alone] = ranks(1).run(jobs.train, jobs.plain, tmp_path / "alone", None)
+    found, _ = ranks(2).run(trainer_with_rounded_gathers, tmp_path / "rounded")
+    jobs.assert_same(found, alone["weights"], 2e-3)
+    with pytest.raises(AssertionError):
+        jobs.assert_same(found, alone["weights"])
