@@ -228,7 +228,7 @@ def hoist_by_hand(step):
 
 def move_gather():
     moving = ("peel", "keep-weights", "hoist-gathers", "sink-reduce-scatters", "prefetch")
-    left_out = [f"-{name}" for name in (*moving, "overlap-reductions")]
+    left_out = [f"-{name}" for name in (*moving, "overlap-reductions", "bucket")]
     counts = []
     for edit in (lambda step: None, hoist_by_hand):
         pair = Pair(wide, small_sgd, kernels=None, passes=[*left_out, ("plan", edit)])

@@ -171,6 +171,7 @@ def unusual():
     return model
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("seq", "changes"),
     [(16, {"expert_parallel": 2}), (1024, {"tensor_parallel": 2, "microbatches": 2})],
