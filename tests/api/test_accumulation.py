@@ -220,8 +220,9 @@ def test_wire_does_not_grow_with_the_count(ranks):
 
 def hoist_by_hand(step):
     """Moves the loop's first gather and its wait in front of the loop."""
-    gather, wait = step.body[1:3]
-    step.body[1:3] = []
+    gather = next(op for op in step.body if op.name == "fsdp.all_gather")
+    wait = next(op for op in step.body if gather.results[0] in op.operands)
+    step.body[:] = [op for op in step.body if op not in (gather, wait)]
     step.before += [gather, wait]
     step.commit()
 
@@ -242,7 +243,7 @@ def move_gather():
 
 
 def test_moving_a_gather_out_of_the_loop_cuts_the_wire(ranks):
-    assert ranks(2).run(move_gather)[0] == [10, 6]
+    assert ranks(2).run(move_gather)[0] == [5, 1]
 
 
 def by_hand(budget, no_sync):
