@@ -38,6 +38,9 @@ class Trained(Pair):
         self.rank, self.size, self.loss, self.steps = dist.get_rank(), 2, loss, 0
         torch.manual_seed(0)
         self.oracle = (oracle or build)()  # NF4 cannot be copied
+        for module in self.oracle.modules():
+            # On a CPU that has bfloat16, bitsandbytes would evaluate in it. fsdpc turns that off.
+            module.support_avx512bf16_for_cpu = False
         torch.manual_seed(self.rank)
         self.model = compile(build(), **options)
         self.optimizer = sgd(self.model.parameters())
