@@ -59,7 +59,7 @@ def accumulate(
     If any rank has fewer microbatches than are `due`, it raises DataEnded.
     """
     peers = model_state.peers
-    total = torch.zeros((), dtype=torch.float32, device=peers.device)
+    total: Tensor
     own = Microbatches(len(weights), _shortage(len(weights), due), len(weights), sum(weights))
     everyone = own
     if has_experts := model_state.params.has_experts:
@@ -75,6 +75,10 @@ def accumulate(
                 "its peers' tokens, so give every rank as many."
             )
 
+    def begin() -> None:
+        nonlocal total
+        total = torch.zeros((), dtype=torch.float32, device=peers.device)
+
     def run(index: int) -> None:
         loss = _checked(loss_of(model_state.to_device(microbatches[index])))
         share = weights[index] / everyone.weight
@@ -86,7 +90,7 @@ def accumulate(
 
     # One of weight zero may have a loss of NaN, as when all its labels are masked.
     skipped = {index for index, weight in enumerate(weights) if not weight}
-    run_microbatches(model_state, name, microbatches, run, skipped, own, check)
+    run_microbatches(model_state, name, microbatches, run, skipped, own, check, begin)
     if not peers.alone:
         dist.all_reduce(total, group=peers.group)
     return total
@@ -100,10 +104,12 @@ def run_microbatches(
     skipped: Collection[int] = (),
     own: Microbatches | None = None,
     check: Callable[[Microbatches], None] | None = None,
+    begin: Callable[[], None] = lambda: None,
     may_hold: bool = False,
 ) -> None:
     """`run(index)` is one microbatch's forward, and its backward under `microbatch_backward`.
 
+    `begin` is for allocations: if one fails there, the other ranks hear of it and raise too.
     With `may_hold`, a step that has no plan yet keeps small gradients local until its end.
     """
     if scopes := model_state.coordinator.scopes:
@@ -118,6 +124,7 @@ def run_microbatches(
         assert cursor is not None
         if may_hold and iteration.plan_cache and iteration.plan_cache.trace is None:
             iteration.reduces_at_close = model_state.scheduler.can_hold_gradients()
+        begin()
         while (index := cursor.next_microbatch()) is not None:
             # A rank with fewer microbatches joins the remaining collectives with no compute.
             if index >= count or index in skipped:

@@ -121,6 +121,20 @@ def sweep_the_first_step(kind, case):
     return tried
 
 
+def fail_at_the_start(kind):
+    loop = kind(make_pair(tiny, **CASES["plain"]))
+    for _ in range(WARM_UP):
+        loop.train()
+    assert fails_everywhere(loop, 0)
+    loop.train()
+    loop.pair.check()
+
+
+@pytest.mark.parametrize("kind", [Plain, Microbatches])
+def test_the_first_allocation_comes_after_the_ranks_have_met(ranks, kind):
+    ranks(2, "sim").run(fail_at_the_start, kind)
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("sweep", [sweep_a_planned_step, sweep_the_first_step])
 @pytest.mark.parametrize(
