@@ -10,15 +10,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from torch.optim.optimizer import register_optimizer_step_post_hook  # noqa: E402
 
-import fsdpc  # noqa: E402
 from fsdpc.runtime.compat import untraced  # noqa: E402
-from tests.support import sim
-
-
-def is_fsdpc(file):
-    """What the script itself waits for, such as a loss to print, is its own affair."""
-    folders = [fsdpc, fsdpc.compiler, fsdpc.runtime]
-    return file.startswith(tuple(os.path.dirname(each.__file__) + os.sep for each in folders))
+from tests.support import sim  # noqa: E402
+from tests.support.places import is_fsdpc  # noqa: E402
 
 
 def main():
@@ -29,6 +23,7 @@ def main():
     @untraced
     def after_step(*_):
         if next(steps) >= sim.WARM_UP:
+            # What the script itself waits for, such as a loss to print, is its own affair.
             sim.gpu.host.begin_steady_step(is_fsdpc)
 
     sim.gpu.host.most_timed_steps = 4

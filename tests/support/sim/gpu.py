@@ -6,8 +6,9 @@ import threading
 import torch
 
 from fsdpc.runtime.comm.platform import CudaPlatform
+from tests.support.places import here
 from tests.support.sim import clocks
-from tests.support.sim.hazards import Hazards, here
+from tests.support.sim.hazards import Hazards
 from tests.support.sim.host import Host
 from tests.support.sim.memory import Kind, Memory
 

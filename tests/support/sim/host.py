@@ -2,8 +2,8 @@
 
 import contextlib
 
+from tests.support.places import here
 from tests.support.sim.clocks import Clock
-from tests.support.sim.hazards import here
 
 _LANDING = (
     "CudaEvent.synchronize",

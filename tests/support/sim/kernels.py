@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdpc.runtime.loss.lazy import LazyLogits
+from tests.support.places import here
 from tests.support.sim.collectives import SYMMETRIC, Collectives
-from tests.support.sim.hazards import here
 from tests.support.sim.memory import Kind
 
 _COPIES = {"aten::copy_", "aten::_foreach_copy_"}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fsdpc.runtime.compat import untraced
-from tests.support.sim.hazards import here
+from tests.support.places import here
 
 _GRAIN = 512  # bytes
 

@@ -10,7 +10,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fsdpc.runtime.compat import untraced
-from tests.support.sim.hazards import here
+from tests.support.places import here
 from tests.support.sim.kernels import dense
 
 BACKWARD_THREAD = "simulated-autograd"
