@@ -28,6 +28,7 @@ _NEEDED = """
     torch._dynamo.eval_frame:set_code_exec_strategy
     torch._dynamo.eval_frame:OptimizedModule._initialize
     torch._dynamo.backends.registry:_BACKENDS torch._dynamo.backends.common:aot_autograd
+    torch._dynamo.variables.torch:TorchInGraphFunctionVariable._get_handlers
     torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER
     torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
     torch._dynamo:config.skip_nnmodule_hook_guards torch._dynamo:config.recompile_limit

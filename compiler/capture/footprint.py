@@ -12,6 +12,8 @@ from torch.fx import GraphModule, Node
 
 from fsdpc.runtime import compat
 
+_MOST_READS_TO_RECOMPUTE = 4  # Inductor's `realize_reads_threshold`
+
 
 class Footprint:
     """A list of allocations and frees, in bytes that are expressions of the symbolic sizes."""
@@ -42,8 +44,8 @@ class Footprint:
         for node in nodes[:-1]:
             allocated = [bytes_of(node)] if node in stored else []
             released = [-bytes_of(each) for each in freed.get(node, ())]
-            # A fused kernel writes over an input that it is the last to read.
-            in_place = fused and _is_generated(node)
+            # A fused kernel writes over an input of its own size that it is the last to read.
+            in_place = fused and _is_generated(node) and -bytes_of(node) in released
             self.changes += released + allocated if in_place else allocated + released
         self.views = {
             node.name
@@ -95,9 +97,25 @@ def stored_nodes(nodes: list[Node], fused: bool) -> set[Node]:
         elif not fused or not _is_generated(node):
             stored.add(node)
             needed.update(node.all_input_nodes)
-        elif node in needed or is_reduction(node):
+        elif node in needed or is_reduction(node) or node.target in compat.scatters:
             stored.add(node)
-    return stored
+    return stored | _stored_for_two_passes(nodes, stored) if fused else stored
+
+
+def _stored_for_two_passes(nodes: list[Node], stored: set[Node]) -> set[Node]:
+    """A kernel such as a softmax's backward passes over each row twice: to reduce it, and to use
+    the result. Inductor computes a shared value in both passes, unless that reads many buffers.
+    """
+    reads: dict[Node, set[Node]] = {}
+    found = set()
+    for node in nodes:
+        reads[node] = set().union(*(reads[each] for each in node.all_input_nodes))
+        is_shared = len(node.users) > 1 and any(map(is_reduction, node.users))
+        if is_shared and not is_alias(node) and len(reads[node]) > _MOST_READS_TO_RECOMPUTE:
+            found.add(node)
+        if node in stored or node in found or node.op == "placeholder":
+            reads[node] = {node}
+    return found
 
 
 def is_reduction(node: Node) -> bool:

@@ -23,6 +23,7 @@ from torch.fx import GraphModule
 
 from fsdpc.compiler.capture.caches import with_cache_entry
 from fsdpc.compiler.capture.collectors import with_collector
+from fsdpc.compiler.capture.masks import attention_with_aligned_mask
 from fsdpc.compiler.capture.regions import Regions
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.boundary import Body, Boundary
@@ -121,10 +122,16 @@ class Capture:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         graphs = self.regions.graphs
-        with self._settings():
+        with self._settings(), self._aligning_masks():
             yield
         if self.regions.graphs != graphs and self.regions.inductor is not None:
             gc.collect()  # Inductor may leave its example inputs, unsharded weights too, in cycles
+
+    def _aligning_masks(self) -> AbstractContextManager[None]:
+        if self.regions.coordinator.peers.device.type != "cuda":
+            return contextlib.nullcontext()
+        attention = nn.functional.scaled_dot_product_attention
+        return compat.tracing_instead(attention, attention_with_aligned_mask)
 
     def _settings(self) -> AbstractContextManager[None]:
         # A layer that computes with its own index is traced once per layer.

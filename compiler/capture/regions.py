@@ -21,6 +21,10 @@ from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.profiling.recorder import Profiler
 
+# Inductor would guard on three thresholds of a reduction's size. Ragged batches would then compile
+# again on each side of each threshold, and each rank at a step of its own.
+_FOR_ANY_SIZE = {"triton.mix_order_reduction_non_strict_mode": True}
+
 
 class GraphDump(Protocol):
     """Is told what becomes of a captured graph."""
@@ -57,6 +61,8 @@ class Region:
             for dim, size in _sizes(value)
             if isinstance(size, SymInt)
         }
+        if self.symbols and inductor is not None:
+            inductor = _FOR_ANY_SIZE | inductor
         weights = {i for i, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)}
         wrapped = {i for i in weights if not isinstance(inputs[i], DTensor)}
         self.weights = weights

@@ -19,6 +19,14 @@ matrix_products = tuple(
     getattr(torch.ops.aten, name).default
     for name in ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 )
+# Inductor gives the result of each a buffer, since it cannot fuse one into its reader.
+scatters = (
+    torch.ops.aten.index_put.default,
+    torch.ops.aten._unsafe_index_put.default,
+    torch.ops.aten._unsafe_masked_index_put_accumulate.default,
+    torch.ops.aten.scatter.src,
+    torch.ops.aten.scatter_add.default,
+)
 
 
 def is_plain_fake(tensor: Tensor) -> bool:

@@ -22,6 +22,7 @@ On a sharded model's own objects
     Hooks on its optimizers' `state_dict`, as for unused weights (model/optimizers/saving.py).
 While a sharded model computes
     Dynamo's limits and guards (compiler/capture/frames.py), and the saved-tensor hooks.
+    On a GPU, what Dynamo captures for `scaled_dot_product_attention` (compiler/capture/masks.py).
     A torch function mode around a module that may hold a head (loss/heads.py).
     transformers' collector of outputs (compiler/capture/collectors.py).
     The list of layers in transformers' KV cache (compiler/capture/caches.py).
@@ -29,8 +30,9 @@ While a sharded model computes
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -106,6 +108,23 @@ def register_backend(
         )
 
     torch._dynamo.optimize = optimize
+
+
+@contextlib.contextmanager
+def tracing_instead(function: Callable[..., Any], substitute: Callable[..., Any]) -> Iterator[None]:
+    """In the block, Dynamo puts `substitute` in its graphs where the code calls torch's `function`."""
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+    def call(_: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        return TorchInGraphFunctionVariable(substitute).call_function(translator, list(args), kwargs)
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    is_outermost = handlers.setdefault(function, call) is call
+    try:
+        yield
+    finally:
+        if is_outermost:
+            del handlers[function]
 
 
 def trace_as_attribute(kind: type, name: str) -> None:
