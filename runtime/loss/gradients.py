@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.loss import kernel
-from fsdpc.runtime.loss.head import Buffer, Head
+from fsdpc.runtime.loss.head import Buffer, Head, exact_dtype
 
 
 class _Ports(torch.autograd.Function):
@@ -116,7 +116,7 @@ class Loss(NamedTuple):
 
     def shares(self) -> Tensor:
         """Of each label's loss in the result."""
-        shares = self.counted.to(kernel.exact_dtype(self.problem.head.weight.dtype))
+        shares = self.counted.to(exact_dtype(self.problem.head.weight.dtype))
         return shares / shares.sum().clamp(min=1) if self.reduction == "mean" else shares
 
     def reduce(self, losses: Tensor) -> Tensor:

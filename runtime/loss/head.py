@@ -22,6 +22,10 @@ def chunk_rows(width: int, tokens: int = 0) -> int:
     return max(min(max(width, LEAST_ROWS), _MOST_ROWS), -(-tokens // _MOST_CHUNKS))
 
 
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 @dataclass
 class Outcome:
     """What the script did with one call's logits."""
@@ -67,11 +71,13 @@ class Head:
                 "options={'recompute': False}."
             )
 
-    def project(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+    def project(
+        self, hidden: Tensor, out: Tensor | None = None, classes: slice = slice(None)
+    ) -> Tensor:
         self.check_unchanged()
         if self.bias is None:
-            return torch.mm(hidden, self.weight.t(), out=out)
-        return torch.addmm(self.bias, hidden, self.weight.t(), out=out)
+            return torch.mm(hidden, self.weight[classes].t(), out=out)
+        return torch.addmm(self.bias[classes], hidden, self.weight[classes].t(), out=out)
 
     def watch(self, *tensors: Tensor | None) -> None:
         if (profiler := self.profiler()) is not None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fsdpc.runtime.loss.head import Head, Step
+from fsdpc.runtime.loss import products
+from fsdpc.runtime.loss.head import Head, Step, exact_dtype
 
 Needs = tuple[bool, ...]  # whether the hidden states, the weight and the bias want a gradient
 
@@ -49,10 +50,6 @@ class Problem(NamedTuple):
     smoothing: float
 
 
-def exact_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def cross_entropy(
     problem: Problem, scales: Tensor, needs: Needs
 ) -> tuple[Tensor, list[Tensor | None]]:
@@ -66,25 +63,30 @@ def cross_entropy(
     if extra := chunks * size - count:
         rows, labels = (torch.cat([each, each[-1:].expand(extra)]) for each in (rows, labels))
         scales = functional.pad(scales, (0, extra))
-    logits = weight.new_empty(size, head.classes)
+    logits = products.new_logits(head, size)
     of_hidden = torch.zeros_like(head.hidden) if needs[0] else None
-    of_weight = torch.empty_like(weight) if needs[1] else None
+    of_weight = products.WeightGradient(head, chunks) if needs[1] else None
     of_bias = weight.new_zeros(head.classes, dtype=exact) if needs[2] else None
-    head.watch(logits, of_hidden, of_weight)
+    head.watch(logits, of_hidden)
     softmax, losses = head.fused or functools.partial(_in_place, head), list[Tensor]()
     for row, label, scale in zip(*(t.split(size) for t in (rows, labels, scales)), strict=True):
         hidden = head.hidden.index_select(0, row)
-        head.project(hidden, logits)
+        products.project(head, hidden, logits)
         # Copies, because Dynamo would guard on the tensors behind views.
         label, scale = label[:, None].clone(), scale[:, None].clone()
         losses.append(softmax(logits, label, scale if any(needs) else None, transform, smoothing))
         if of_hidden is not None:
-            of_hidden.index_add_(0, row, logits @ weight)
+            of_hidden.index_add_(0, row, products.hidden_gradient(head, logits))
         if of_weight is not None:
-            torch.addmm(of_weight, logits.t(), hidden, beta=int(len(losses) > 1), out=of_weight)
+            of_weight.add(logits, hidden)
         if of_bias is not None:
-            of_bias += logits.sum(0)
-    gradients = [of_hidden, of_weight, None if of_bias is None else of_bias.to(weight.dtype)]
+            of_bias += logits.sum(0, dtype=exact)
+    del logits  # rounding the weight's gradient takes some memory
+    gradients = [
+        of_hidden,
+        None if of_weight is None else of_weight.finish(),
+        None if of_bias is None else of_bias.to(weight.dtype),
+    ]
     return torch.cat(losses)[:count, 0], gradients
 
 
