@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,16 @@ class Platform:
     def run_on(self, stream: Any, work: Callable[[], None]) -> None:
         """Runs `work` on one of the script's streams, in order with the current one."""
         work()
+
+    def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes blocks that run on the present stream, whichever one is current by then."""
+        return contextlib.nullcontext
+
+    def finish_stream(self) -> None:
+        """The host waits for what the current stream has been given."""
+
+    def finish_all_streams(self) -> None:
+        """The host waits for the whole device, the script's own streams included."""
 
     def queued_work(self) -> Callable[[], bool] | None:
         """Tells whether the device has finished what it has been given by now, if it can lag."""
@@ -119,6 +131,15 @@ class CudaPlatform(Platform):
         with self.cuda.stream(stream):
             work()
         current.wait_stream(stream)
+
+    def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        return functools.partial(self.cuda.stream, self.cuda.current_stream(self.device))
+
+    def finish_stream(self) -> None:
+        self.cuda.current_stream(self.device).synchronize()
+
+    def finish_all_streams(self) -> None:
+        self.cuda.synchronize(self.device)
 
     def queued_work(self) -> Callable[[], bool] | None:
         return self.cuda.current_stream(self.device).record_event().query
