@@ -10,6 +10,7 @@ SUPPORTED = "2.11 to 2.14"
 
 _NEEDED = """
     torch._C:DisableTorchFunctionSubclass torch._C:_DisableTorchDispatch torch._C:_has_storage
+    torch._C:_is_torch_function_all_disabled
     torch._C:_storage_Use_Count torch._C:_len_torch_dispatch_stack torch:Tensor._is_zerotensor
     torch.optim.optimizer:_global_optimizer_pre_hooks
     torch.optim.optimizer:_foreach_supported_types
@@ -17,6 +18,7 @@ _NEEDED = """
     torch.utils._foreach_utils:_foreach_supported_types
     torch.utils._python_dispatch:TorchDispatchMode
     torch._C:_storage_id torch._C:_current_graph_task_id torch:_chunk_cat torch:_foreach_copy_
+    torch.nn.utils.clip_grad:_get_total_norm torch.nn.utils.clip_grad:_clip_grads_with_norm_
     torch._C:_autograd._top_saved_tensors_default_hooks
     torch._C:_autograd._push_saved_tensors_default_hooks
     torch._C:_dynamo.guards.GlobalStateGuard
@@ -49,6 +51,7 @@ _NEEDED = """
     torch.distributed.distributed_c10d:_new_process_group_helper
     torch.distributed.distributed_c10d:_world.pg_group_ranks
     torch.distributed.distributed_c10d:GroupName
+    torch.distributed.distributed_c10d:_use_torchcomms_enabled
 """.split()  # noqa: SIM905
 
 

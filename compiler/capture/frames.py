@@ -23,6 +23,7 @@ from torch.fx import GraphModule
 
 from fsdpc.compiler.capture.caches import with_cache_entry
 from fsdpc.compiler.capture.collectors import with_collector
+from fsdpc.compiler.capture.hub_kernels import with_own_code
 from fsdpc.compiler.capture.masks import attention_with_aligned_mask
 from fsdpc.compiler.capture.regions import Regions
 from fsdpc.runtime import compat
@@ -69,6 +70,8 @@ class Capture:
             body = bodies[kind]
             if unit.role != "shell":
                 body = with_collector(with_cache_entry(body, unit.owners), unit.owners)
+            if self.regions.inductor is not None:
+                body = with_own_code(body, unit.owners)
             boundary.compiled = body
         self.most_alike = max(Counter(type(each.unit.module) for each in boundaries).values())
 
@@ -107,11 +110,12 @@ class Capture:
                     f"({reason.reason.strip().splitlines()[0]}). Gathers are still prefetched, but "
                     "kernels do not fuse across the break. TORCH_LOGS=graph_breaks lists them all."
                 )
-        run = self.regions(graph, inputs)
+        region = self.regions.region_for(graph, inputs)
         is_whole = reason and not reason.graph_break and compat.traced_code() in self.entries
-        if is_whole and not compat.has_triton_kernel(graph):
-            return functools.partial(self._run_whole, run)
-        return run
+        # A write by a Triton kernel of the script's moves no version.
+        if is_whole and not (compat.has_triton_kernel(graph) and region.may_write_weights):
+            return functools.partial(self._run_whole, region.run)
+        return region.run
 
     def _run_whole(self, run: Callable[..., Any], *args: Any) -> Any:
         """See Note [Writes through data]."""

@@ -66,6 +66,7 @@ class Region:
         weights = {i for i, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)}
         wrapped = {i for i in weights if not isinstance(inputs[i], DTensor)}
         self.weights = weights
+        self.may_write_weights = True  # until its forward has been analysed
 
         def before_split(joint: torch.fx.Graph) -> None:
             _recompute_casts(weights, joint)
@@ -91,6 +92,8 @@ class Region:
         self.footprints[is_backward] = Footprint(
             half, is_backward, self.fused, self.footprints.get(False)
         )
+        if not is_backward:
+            self.may_write_weights = compat.may_write_inputs(half, self.weights)
         if self.dump is not None:
             self.dump.half(self.name, half, is_backward)
 
@@ -203,6 +206,9 @@ class Regions:
         self.compiled = 0
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return self.region_for(graph, inputs).run
+
+    def region_for(self, graph: GraphModule, inputs: Sequence[Any]) -> Region:
         self.graphs += 1
         dump = self.dump(graph, current_layer(self.coordinator)) if self.dump else None
         key = compat.global_state() + _fingerprint(graph, {}, self.identified)
@@ -215,7 +221,7 @@ class Regions:
             alike.append(region)
         elif dump is not None:
             dump.shares(region.name)
-        return region.run
+        return region
 
 
 def current_layer(coordinator: Coordinator[Any]) -> str:

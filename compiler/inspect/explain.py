@@ -63,7 +63,7 @@ def explain(model: nn.Module) -> Explanation:
         "",
         f"Forecast for {count} microbatch{'es' * (count != 1)} on {ranks} rank(s):",
         f"  peak memory            {show_bytes(peak)} of a budget of {show_bytes(budget)}",
-        *(f"    {name:<21}{show_bytes(size)}" for name, size in parts if size),
+        *(f"    {name:<20} {show_bytes(size)}" for name, size in parts if size),
         f"  bytes on the wire      {show_bytes(wire)}",
         f"  exposed communication  {show_seconds(max(seconds - compute, 0))}",
         f"  step time              {show_seconds(seconds + optimizer)}"

@@ -48,6 +48,7 @@ class Event(Protocol):
 
 class Streams(Protocol):
     tape: Tape | None
+    runs_behind: bool  # the host queues work and goes on, so reading a result makes it wait
     is_modelled: bool  # no kernel runs; a model gives their times and reports their temporaries
 
     def submit(
@@ -84,7 +85,7 @@ class CudaEvent:
 
 
 class CudaStreams:
-    is_modelled = False
+    runs_behind, is_modelled = True, False
 
     def __init__(self, device: torch.device, cuda: Any) -> None:
         self.device, self.cuda = device, cuda
@@ -201,7 +202,7 @@ class CpuEvent:
 
 
 class CpuStreams:
-    is_modelled = False
+    runs_behind = is_modelled = False
 
     def __init__(self) -> None:
         self.tape: Tape | None = None

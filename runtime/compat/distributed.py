@@ -42,6 +42,11 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta |
         return None
 
 
+def uses_torchcomms() -> bool:
+    """Whether new process groups get torchcomms' backends, which needs that package."""
+    return dist.distributed_c10d._use_torchcomms_enabled()
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

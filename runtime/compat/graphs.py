@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
@@ -117,6 +118,19 @@ def has_triton_kernel(graph: GraphModule) -> bool:
 def _calls(graph: GraphModule, name: str) -> bool:
     modules = (each for each in graph.modules() if isinstance(each, GraphModule))
     return any(name in str(node.target) for each in modules for node in each.graph.nodes)
+
+
+def may_write_inputs(forward: GraphModule, positions: Collection[int]) -> bool:
+    """Whether the forward that AOTAutograd is compiling may change these inputs of Dynamo's graph.
+
+    AOTAutograd has found what each op and each Triton kernel writes. It copies the new values to an
+    input at the end of the graph, or else after it.
+    """
+    about = torch._guards.TracingContext.get().fw_metadata
+    written = [node.args[0] for node in forward.graph.nodes if op_writes(node.target)]
+    places = [input_position(each) if isinstance(each, torch.fx.Node) else None for each in written]
+    is_known = about is not None and not about.num_mutated_inp_runtime_indices
+    return not is_known or any(place is None or place in positions for place in places)
 
 
 def op_writes(target: Any) -> bool:

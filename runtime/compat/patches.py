@@ -9,6 +9,8 @@ From the first sharded model on, through torch's public hooks
     optimizers' updates are replaced there by ones for shards (model/optimizers/algorithms.py).
     Every registration of a parameter or module, because a late one would not be sharded,
     and DDP must not take a sharded model.
+From then on, with no hook
+    The two halves of `clip_grad_norm_`, to save host time (tensors/clipping.py).
 On a sharded model's own objects
     `_call_impl`, because a forward hook cannot choose compiled kernels or clean up after an error.
     `_apply`, because `to` and `to_empty` have no hook.
@@ -16,6 +18,7 @@ On a sharded model's own objects
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
     Accelerate's flag for a prepared model, so that it refuses DDP in our words (model/wrappers.py).
     The class of each parameter and gradient (tensors/), and of a module under `fully_shard`.
+    The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
     `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps
     another rank's shards out of `load_state_dict` (model/state_dicts/guards.py).
@@ -39,6 +42,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
+from torch.nn.utils import clip_grad
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -56,6 +60,15 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
     """torch picks its fast paths, for clipping and for optimizers, by a tensor's exact type."""
     _foreach_utils._foreach_supported_types.append(kind)
     _optimizer_types.append(kind)
+
+
+def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:
+    """For the two halves of `clip_grad_norm_`. Each wrapper first takes torch's own function."""
+    for name, wrapper in (("get_total_norm", norm), ("clip_grads_with_norm_", scale)):
+        stock = getattr(clip_grad, f"_{name}")
+        wrapped = functools.update_wrapper(functools.partial(wrapper, stock), stock)
+        setattr(clip_grad, f"_{name}", wrapped)
+        setattr(nn.utils, name, wrapped)  # Accelerate calls them by their public names
 
 
 def watch_registrations(parameter: Callable[..., Any], child: Callable[..., Any]) -> None:
@@ -112,11 +125,13 @@ def register_backend(
 
 @contextlib.contextmanager
 def tracing_instead(function: Callable[..., Any], substitute: Callable[..., Any]) -> Iterator[None]:
-    """In the block, Dynamo puts `substitute` in its graphs where the code calls torch's `function`."""
+    """In the block, Dynamo captures `substitute` where the code calls torch's `function`."""
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
     def call(_: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        return TorchInGraphFunctionVariable(substitute).call_function(translator, list(args), kwargs)
+        return TorchInGraphFunctionVariable(substitute).call_function(
+            translator, list(args), kwargs
+        )
 
     handlers = TorchInGraphFunctionVariable._get_handlers()
     is_outermost = handlers.setdefault(function, call) is call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -221,7 +222,9 @@ def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], object]) -> Non
 
     @untraced
     def get(tensor: Any) -> Tensor:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "fsdpc.")):
+        is_inside = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "fsdpc."))
+        # Dynamo's guards run under the script's frame, and with every torch function turned off.
+        if not (is_inside or torch._C._is_torch_function_all_disabled()):
             notice(tensor)
         return local(tensor)
 
@@ -239,7 +242,23 @@ def make_dtensor(
 ) -> DTensor:
     stride = torch.empty(shape, device="meta").stride()
     spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, shard.dtype))
-    return DTensor(shard, spec, requires_grad=False)
+    return with_readable_strides(DTensor(shard, spec, requires_grad=False))
+
+
+def with_readable_strides(tensor: Any) -> DTensor:
+    """The same tensor, with a spec that DTensor can redistribute.
+
+    A strided shard either says in which order mesh axes cut a dimension, or is that of a packed
+    weight. torch 2.11 takes every one for the first kind, and raises if it cannot be.
+    """
+    spec = tensor._spec
+    is_order = spec.use_strided_shard_as_shard_order
+    if (
+        is_order
+        and spec._maybe_convert_StridedShard_to_shard_order(spec.placements, spec.mesh) is None
+    ):
+        tensor._spec = dataclasses.replace(spec, use_strided_shard_as_shard_order=False)
+    return tensor
 
 
 def replace_shard(tensor: Any, new: Any) -> None:
@@ -255,6 +274,12 @@ def empty_shard(tensor: Any) -> None:
 def dtensor_like(shard: Tensor, like: Any) -> DTensor:
     # `__init__` does nothing, and costs more than `__new__`.
     return DTensor.__new__(DTensor, shard, like._spec, requires_grad=False)
+
+
+def are_placed_alike(tensors: Sequence[Any]) -> bool:
+    """Whether these DTensors have one mesh and one placement."""
+    kinds = [(id(each._spec.mesh), each._spec.placements) for each in tensors]
+    return kinds.count(kinds[0]) == len(kinds)
 
 
 def dtensor_version(tensor: Any) -> tuple[int, int, int | None]:

@@ -26,11 +26,13 @@ from fsdpc.runtime.execution.predictions import Missed, Prediction, Predictions
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.staleness import Staleness
 from fsdpc.runtime.params.collectives import Gather, Reduce, Reduction, into_buckets
+from fsdpc.runtime.params.comparisons import Comparisons
 from fsdpc.runtime.params.gradients import Gradients
 from fsdpc.runtime.params.optimizer_steps import OptimizerSteps
 from fsdpc.runtime.params.residents import Residents
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.reports import Report
+from fsdpc.runtime.profiling.shortages import Shortage
 
 
 class Participant(Protocol):
@@ -44,7 +46,9 @@ class Participant(Protocol):
 
     def finish_program(self) -> None: ...
 
-    def take_reports(self, crowded: bool, failed: bool) -> list[tuple[str, Report]]: ...
+    def take_reports(self, shortage: Shortage, failed: bool) -> list[tuple[str, Report]]: ...
+
+    def awaits_backward(self) -> bool: ...
 
     def leave(self, succeeded: bool) -> None: ...
 
@@ -102,6 +106,7 @@ class Coordinator(Generic[P]):
         self.steps = OptimizerSteps()
         self.ballots = Ballots(peers.channel)
         self.staleness = Staleness()
+        self.comparisons = Comparisons(peers)
         self.missed: Missed | None = None
         self.retries = peers.platform.allocator_retries()
         self.failure: str | None = None  # after which the ranks can agree on nothing

@@ -27,6 +27,7 @@ from fsdpc.runtime.params.rounded import EXACT, Rounding, usable, with_rounding
 from fsdpc.runtime.params.weight import Copies, Weight
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
+from fsdpc.runtime.profiling.shortages import Shortage
 from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS, Size
 
 # Unusual microbatches of one step that a rank reports. More would teach the plan little.
@@ -75,6 +76,7 @@ class Iteration:
 
         self.recorder = Recorder(Size())
         self.profiler: Profiler | None = None  # the recorder, if it is one
+        self.profiled: Profiler | None = None  # of any microbatch, until the ranks hear of it
         self.activations = Activations()
         self.timed = False
         self.reports: list[Report] = []
@@ -158,7 +160,7 @@ class Iteration:
         )
         self.profiler = Profiler(size, streams, self.open) if profile else None
         if self.profiler is not None:
-            self.recorder = self.profiler
+            self.recorder = self.profiled = self.profiler
         elif self.timed or streams.tape is not None:
             self.recorder = Stopwatch(size, streams)
         else:
@@ -272,6 +274,7 @@ class Iteration:
         self.end_unplanned()
         self.recorder.pause()
         self.recorder.begin(LOSS, LOSS)
+        self.coordinator.comparisons.send()
         if self.cursor is not None:
             self.cursor.seek(LOSS, LOSS)
 
@@ -381,18 +384,22 @@ class Iteration:
             self.reports.append(Report(saved=int(self.activations.saved)))
         self.record(self.recorder.size, None)
 
-    def take_reports(self, crowded: bool, failed: bool) -> list[tuple[str, Report]]:
-        """Each with its plan cache's name. `crowded` says that memory ran short in this scope."""
+    def take_reports(self, shortage: Shortage, failed: bool) -> list[tuple[str, Report]]:
+        """Each with its plan cache's name. The program has ended, so no buffer is in flight."""
         if (cache := self.plan_cache) is None:
             return []
-        reports = [Report(crowded=True)] * (crowded and self.program is not None)
-        if not (failed or self._awaits_backward()):
+        reports = [Report(shortage=shortage)] * bool(shortage and self.program is not None)
+        if not (failed or self.awaits_backward()):
             self.finish_trace()
+            if self.profiled is not None:
+                reports.append(Report(memory=cache.planner.resident(self.profiled)))
+            if not shortage and cache.memory_cap.count_calm_step():
+                reports.append(Report(is_calm=True))
             reports += self.reports
-            self.reports, self.plan_cache = [], None
+            self.reports, self.plan_cache, self.profiled = [], None, None
         return [(cache.name, report) for report in reports]
 
-    def _awaits_backward(self) -> bool:
+    def awaits_backward(self) -> bool:
         return self.has_graph and self.closed_from is Phase.FORWARD
 
     def leave(self, succeeded: bool) -> None:
@@ -401,7 +408,7 @@ class Iteration:
         self.tokens, self.borrowed, self.borrower = {}, {}, None
         if not self.coordinator.scopes:  # inside `generate`, all of that is the call
             self.params.end_call()
-        if succeeded and self._awaits_backward():
+        if succeeded and self.awaits_backward():
             self.move_to(Phase.AT_LOSS)
         else:
             self.move_to(Phase.IDLE if succeeded else Phase.FAILED)

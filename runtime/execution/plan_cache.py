@@ -14,6 +14,7 @@ from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
+from fsdpc.runtime.profiling.shortages import MemoryCap
 from fsdpc.runtime.profiling.timing import Timing
 from fsdpc.runtime.profiling.trace import Resident, Size, Trace
 
@@ -73,7 +74,8 @@ class Planner(Protocol):
     def calibrate(self) -> bool:
         """Measures the link, once. All ranks call it together. False if some rank did not come."""
 
-    def resident(self, activations: int) -> Resident: ...
+    def resident(self, profiler: Profiler | None = None) -> Resident:
+        """What stays in memory between calls. `profiler` knows the call's own activations."""
 
     def hiding_seconds(self) -> float:
         """How long the optimizer's step takes, if gathers can run behind it, and else 0."""
@@ -91,7 +93,7 @@ class Planner(Protocol):
 
 
 class PlanCache:
-    def __init__(self, name: str, planner: Planner, ranks: int, memory_cap: int) -> None:
+    def __init__(self, name: str, planner: Planner, ranks: int, memory_cap: MemoryCap) -> None:
         self.name, self.planner, self.ranks, self.memory_cap = name, planner, ranks, memory_cap
         self.trace: Trace | None = None
         self.memory = Resident()
@@ -170,7 +172,7 @@ class PlanCache:
         if key not in self.plans:
             cause = "The step began in a new situation." if self.plans else self.news
             cause += f"\n{key}"
-            resident = self.memory._replace(usable=min(self.memory.usable, self.memory_cap))
+            resident = self.memory._replace(usable=min(self.memory.usable, self.memory_cap.bytes))
             try:
                 self.plans[key] = self.planner.plan(self.trace, resident, key, cause)
             except ValueError:
@@ -184,12 +186,13 @@ class PlanCache:
         self.plans, self.news = {}, why
 
     def report(self, recorder: Recorder) -> Report:
-        trace = recorder.trace()
         if not isinstance(recorder, Profiler):
             # Sizes count only where they were measured.
-            return Report(Trace([replace(each, saved=0) for each in trace.sites], Size()).to_json())
-        resident = self.planner.resident(recorder.live)
-        return Report(trace.to_json(), resident, 1, recorder.compiled)
+            sites = [replace(each, saved=0) for each in recorder.trace(timed=False).sites]
+            return Report(Trace(sites, Size()).to_json())
+        # Reading the times makes the host wait for a GPU. Larger inputs scale the known ones.
+        trace = recorder.trace(timed=self.profiles_left > 0 or not recorder.streams.runs_behind)
+        return Report(trace.to_json(), profiles=1, compiled=recorder.compiled)
 
     def wants_times(self, size: Size) -> bool:
         return self.trace is not None and self.timing.wants(size.elements, self.trace)
@@ -197,8 +200,7 @@ class PlanCache:
     def report_times(self, stopwatch: Stopwatch) -> Report | None:
         if self.trace is None:
             return None
-        sample = stopwatch.trace()
-        seconds = None if stopwatch.compiled else self.timing.add(sample, self.trace)
+        seconds = self.timing.add(stopwatch, self.trace)
         # The optimizer's first time is sent at once, and its typical one with those of the sites.
         is_due = seconds or not self.trace.optimizer_seconds
         trains = any(site.writes for site in self.trace.sites)
@@ -224,10 +226,7 @@ class PlanCache:
             return
         profiled = report.profiles > 0
         old = self.trace
-        if old is not None and profiled:
-            for site in new.sites:
-                site.seconds *= max(old.size.elements / new.size.elements, 1.0)
-        self.trace = new if old is None else (old.untimed() if profiled else old).join(new)
+        self.trace = new if old is None else old.updated(new) if profiled else old.join(new)
         self._expect(self.trace)
         if old is not None and _structure(old) != _structure(self.trace):
             self.revisions += 1

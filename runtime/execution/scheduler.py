@@ -26,6 +26,7 @@ from fsdpc.runtime.params.group import Settings, with_retained
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.reports import Report
+from fsdpc.runtime.profiling.shortages import MemoryCap, Shortage
 from fsdpc.runtime.profiling.trace import Size, Trace
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Scheduler:
         self.params, self.coordinator, self.planner = params, coordinator, planner
         self.plan_caches: dict[str, PlanCache] = {}
         self.latest: PlanCache | None = None  # of training, once there has been any
-        self.memory_cap = 1 << 62  # lowers an automatic budget, once memory has run short
+        self.memory_cap = MemoryCap()
         # The latest training call's residents, and its room for others.
         self.training: tuple[frozenset[Weight], int] | None = None
         # The first training call after an optimizer's step, and its number of microbatches. The
@@ -285,21 +286,32 @@ class Scheduler:
     def learn(self, kind: str, report: Report, failed: bool) -> None:
         """Takes all ranks' merged report. Every rank does, at the same agreement."""
         cache = self.plan_cache(kind)
-        budget = cache.plan(cache.key).leaner_budget() if report.crowded and cache.trace else None
-        if budget is not None and budget < self.memory_cap:
-            self.memory_cap = budget
-            for each in self.plan_caches.values():
-                each.memory_cap = budget
-                each.drop_plans("A rank ran short of memory.")
-            if self.coordinator.peers.channel.rank == 0:
-                logger.warning(
-                    "fsdpc: a rank ran short of memory, so all ranks move to a leaner plan, "
-                    f"of at most {budget / 2**30:.3g} GiB."
-                )
+        if report.shortage:
+            self._lower_cap(cache, Shortage(report.shortage))
+        elif report.is_calm:
+            self.memory_cap.lift()
+            self._drop_all_plans("Memory has not run short for a while.")
         if not failed:
             cache.learn(report)
         if cache in self.coordinator.guests and cache.trace is not None:
             self.coordinator.guests[cache] = self._least_bytes(cache.trace)
+
+    def _lower_cap(self, cache: PlanCache, shortage: Shortage) -> None:
+        budget = cache.plan(cache.key).leaner_budget() if cache.trace else None
+        if budget is None or budget >= self.memory_cap.bytes:
+            return
+        self.memory_cap.lower(budget, shortage)
+        self._drop_all_plans("A rank ran short of memory.")
+        if self.coordinator.peers.channel.rank == 0:
+            steps = f" for {self.memory_cap.patience} steps" * (shortage is Shortage.RETRIED)
+            logger.warning(
+                "fsdpc: a rank ran short of memory, so all ranks move to a leaner plan, "
+                f"of at most {budget / 2**30:.3g} GiB{steps}."
+            )
+
+    def _drop_all_plans(self, why: str) -> None:
+        for cache in self.plan_caches.values():
+            cache.drop_plans(why)
 
     def _least_bytes(self, trace: Trace) -> int:
         """About what a call needs with the leanest plan. A gather's buffers count as a copy."""

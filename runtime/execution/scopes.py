@@ -21,6 +21,7 @@ from fsdpc.runtime.execution.staleness import Staleness
 from fsdpc.runtime.params.collectives import AllReduce, Reduce, into_buckets
 from fsdpc.runtime.params.gradients import ScopeState, merge_flags
 from fsdpc.runtime.profiling.reports import Report, merge_reports
+from fsdpc.runtime.profiling.shortages import Shortage
 
 
 class Closing(NamedTuple):
@@ -118,6 +119,8 @@ def close_scope(coordinator: Coordinator[P], error: BaseException | None = None)
         for iteration in scope.iterations:
             iteration.leave(succeeded)
         coordinator.iteration = None
+        if not succeeded:
+            coordinator.comparisons.forget()
         try:
             if gradients.scope.touched and not succeeded:
                 gradients.forget_all()
@@ -173,8 +176,12 @@ def _hidden_error(coordinator: Coordinator[P]) -> BaseException | None:
             "This rank alone gathered a weight between two steps, and then changed its shards. "
             "The other ranks had begun the next step by then. Read the weight on every rank."
         )
-    cause = coordinator.backlog.cause
-    return None if cause is None else torch.OutOfMemoryError(cause)
+    if (cause := coordinator.backlog.cause) is not None:
+        return torch.OutOfMemoryError(cause)
+    # The device is still busy with a forward that has just ended. Its backward reads the answers.
+    if any(iteration.awaits_backward() for iteration in coordinator.scopes[-1].iterations):
+        return None
+    return coordinator.comparisons.first_error()
 
 
 def _reduce_leftovers(coordinator: Coordinator[P]) -> None:
@@ -202,11 +209,13 @@ def _all_reduce_leftovers(coordinator: Coordinator[P]) -> bool:
 def _post(coordinator: Coordinator[P], error: BaseException | None) -> Closing:
     scope, peers = coordinator.scopes[-1], coordinator.peers
     before, coordinator.retries = coordinator.retries, peers.platform.allocator_retries()
-    crowded = coordinator.retries > before or isinstance(error, torch.OutOfMemoryError)
+    shortage = Shortage.RETRIED if coordinator.retries > before else Shortage.NONE
+    if isinstance(error, torch.OutOfMemoryError):
+        shortage = Shortage.FAILED
     tables = (
         json.loads(json.dumps({name: report}))
         for iteration in scope.iterations
-        for name, report in iteration.take_reports(crowded, failed=error is not None)
+        for name, report in iteration.take_reports(shortage, failed=error is not None)
     )
     reports: dict[str, Any] = functools.reduce(merge_reports, tables, {})
     failure = error and [Ranks(1, [peers.channel.rank]), f"{type(error).__name__}: {error!s:.300}"]

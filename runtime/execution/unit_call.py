@@ -14,6 +14,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, backward_iteration
 from fsdpc.runtime.execution.scopes import settle
+from fsdpc.runtime.params.comparisons import lost_write
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 
@@ -122,18 +123,17 @@ class UnitCall:
         # A write through `.data` leaves no mark, so a first step compares the values too.
         by_value |= self.iteration.profiler is not None and self.iteration.program is None
         by_value &= not compat.in_backward()
+        coordinator = self.iteration.coordinator
+        can_defer = coordinator.peers.streams.runs_behind and self.iteration.program is not None
         for (weight, unsharded), version in zip(self.gathered.items(), self.versions, strict=True):
             # A parametrization that is put on and taken off moves the version, and no value.
-            if (by_value or compat.version(unsharded) != version) and self._differs(weight):
-                raise RuntimeError(
-                    f"The forward of {self.label!r} changed the parameter {weight.name} in "
-                    "place, but it only has a gathered copy. Register the tensor as a buffer, "
-                    "or change it outside forward, under torch.no_grad()."
-                )
-
-    def _differs(self, weight: Weight) -> bool:
-        """A write to the shard is no write to the copy."""
-        return self.holds(weight) and not weight.matches(self.gathered[weight])
+            # A write to the shard is no write to the copy.
+            if not (by_value or compat.version(unsharded) != version) or self.has_changed(weight):
+                continue
+            if can_defer:
+                coordinator.comparisons.start(self.label, weight, unsharded)
+            elif not weight.matches(unsharded):
+                raise lost_write(self.label, weight)
 
     def holds(self, weight: Weight) -> bool:
         """Whether it has a copy of the weight's present values."""

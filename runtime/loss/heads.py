@@ -124,6 +124,14 @@ class Heads:
         keys = ((weight, torch.is_grad_enabled()) for weight in self.candidates)
         return any(max(self.wasted[key], self.idle[key]) < _PATIENCE for key in keys)
 
+    def note_read(self, weight: Weight) -> None:
+        """A model that takes its head's weight has a loss of its own, as under TRL.
+
+        Its code stays uncompiled. Dynamo would break the graph at that read, and would compile the
+        rest only from the third step on, when the other ranks have long finished compiling.
+        """
+        self.multiplied.add(weight)
+
     def watching(self) -> AbstractContextManager[Any]:
         return self.mode
 

@@ -29,6 +29,7 @@ from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.hooked import has_hooks
 from fsdpc.runtime.params.meshes import MeshComms
 from fsdpc.runtime.support import check_torch
+from fsdpc.runtime.tensors.clipping import clip_on_shards
 from fsdpc.runtime.tensors.owners import owner_of, weight_of
 
 
@@ -51,6 +52,7 @@ def shard(
     mesh, where `dp_mesh_dims` has named its axes.
     """
     check_torch()
+    world.check_backends()
     mesh, inner, data = group.mesh, inner_model_states(model), data or DataMesh(group.mesh)
     cuts |= {param: settled(cut, param, data) for param, cut in cuts.items()}
     _check_reshard(group, cuts)
@@ -83,6 +85,7 @@ def shard(
         for optimizer in steps.find_live():
             steps.rebind(optimizer)
     steps.watch_steps()
+    clip_on_shards()
     registrations()
     mark_unprepared(model)
     return model_state

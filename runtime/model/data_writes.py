@@ -1,11 +1,13 @@
 """Finds the calls of a layer that may have written to a gathered weight through `.data`.
 
 Note [Writes through data]
-Such a write leaves the version as it was, so only the values show it. Comparing them makes the host
-wait, and is done only if the layer's code names `.data`. Often that code does not run, as PEFT's
-`unmerge` does not, so two kinds of call are let off. One is a single compiled graph with no Triton
-kernel of the script's, where every write changes the version. The other is an uncompiled call in
-which nothing asked for `.data`.
+Such a write leaves the version as it was, so only the values show it. They are compared only if the
+layer's code names `.data`. Often that code does not run, as PEFT's `unmerge` does not, so two kinds
+of call are let off. One is a single compiled graph, where every write changes the version unless a
+Triton kernel makes it. The other is an uncompiled call in which nothing asked for `.data`.
+
+A GPU compares without making the host wait (params/comparisons.py). The error then comes at the end
+of the backward, or of a forward that has none, and so before any optimizer's step.
 """
 
 from __future__ import annotations

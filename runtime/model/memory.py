@@ -19,10 +19,8 @@ class Sharded(Protocol):
     weights: list[Weight]
 
 
-def measure(
-    own: Sharded, models: Mapping[int, Any], platform: Platform, activations: int
-) -> Resident:
-    """`models` are all that share the device. `activations` are this step's bytes still alive."""
+def measure(own: Sharded, models: Mapping[int, Any], platform: Platform, planned: int) -> Resident:
+    """`models` are all that share the device. `planned` are live bytes that a plan counts."""
     shards = _model_bytes(own)
     state, step, existing = footprint(own.weights)
     other = 0
@@ -33,7 +31,7 @@ def measure(
             trainable = [weight for weight in each.weights if weight.trainable]
             other += _model_bytes(each) + sum(weight.shard_bytes for weight in trainable)
             other += footprint(trainable, assume_one=False)[0]
-    accounted = shards + existing + activations + sum(w.gradient_bytes() for w in own.weights)
+    accounted = shards + existing + planned + sum(w.gradient_bytes() for w in own.weights)
     other = max(other, platform.allocated_bytes() - accounted)
     usable = platform.usable_bytes(accounted + other)
     return Resident(usable, shards, state, step, other, total=platform.total_bytes())

@@ -31,6 +31,7 @@ from fsdpc.runtime.model import materialise, memory, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
 from fsdpc.runtime.model.optimizers.early import may_gain
 from fsdpc.runtime.model.watch import registrations
+from fsdpc.runtime.params.collectives import unsharded_storages
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.meshes import Link
 from fsdpc.runtime.params.param_set import ParamSet
@@ -38,6 +39,7 @@ from fsdpc.runtime.params.rounded import is_worth_rounding
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts, prepare_probes, typical_loads
 from fsdpc.runtime.profiling.coding import CodingCosts, measure_coding
+from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.trace import Resident, Size, Trace
 
@@ -249,19 +251,24 @@ class ModelState:
             self.coding_costs = CodingCosts(*agreed.detail)
         return self.link_costs is not None
 
-    def resident(self, activations: int) -> Resident:
-        coordinator = self.coordinator
-        # Plans count these apart: the residents, and what other calls hold at their loss.
+    def resident(self, profiler: Profiler | None = None) -> Resident:
+        coordinator, copies = self.coordinator, unsharded_storages()
+        # Plans count these apart: unsharded copies, what other calls hold at their loss, a
+        # reduction that the script left in flight, and this call's activations.
         waiting = [each for each in coordinator.at_loss if each.params is not self.params]
-        shared = max(coordinator.residents.bytes(), sum(each.holding() for each in waiting))
-        return memory.measure(self, coordinator.models, self.peers.platform, activations + shared)
+        planned = max(sum(copies.values()), sum(each.holding() for each in waiting))
+        if (reduction := coordinator.gradients.flying) is not None:
+            planned += sum(weight.reduced_bytes for weight in reduction.bucket)
+        if profiler is not None:
+            planned += profiler.live_besides(copies)
+        return memory.measure(self, coordinator.models, self.peers.platform, planned)
 
     def hiding_seconds(self) -> float:
         spans = self.optimizer_spans.get(self.twinned or 0)
         return self._typical_seconds(spans) if spans and may_gain(self.params) else 0.0
 
     def spare(self, generating: bool) -> int:
-        return self.compiler.spare(self.resident(0), generating)
+        return self.compiler.spare(self.resident(), generating)
 
     def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> Plan:
         return self.compiler.plan(trace, resident, key, cause)
@@ -288,6 +295,7 @@ class ModelState:
 
     def read(self, weight: Weight) -> Tensor:
         self.refresh()
+        self.heads.note_read(weight)
         return read_unplanned(self.params, self.coordinator, weight)
 
     def wrap(self, func: Callable[..., Any], weight: Weight) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -122,6 +123,7 @@ class Gather(Collective):
         self.stamps: dict[Weight, Stamp] = {}  # see Note [Stale copies]
         # Kept for a second try after running out of memory, since a hook may communicate.
         self.packed: dict[Weight, tuple[list[Tensor], Packing]] = {}
+        _gathers.add(self)
 
     def prepare_and_submit(self) -> None:
         comm, bucket = self.comms.gather_comm, self.bucket
@@ -205,6 +207,16 @@ class Gather(Collective):
     def release(self) -> None:
         self.wait()
         self.tensors = {}
+
+
+# Every unsharded copy belongs to a gather, whoever keeps it and for however long.
+_gathers: weakref.WeakSet[Gather] = weakref.WeakSet()
+
+
+def unsharded_storages() -> dict[int, int]:
+    """The bytes of every unsharded copy in this process, by the id of its storage."""
+    storages = [each.untyped_storage() for g in list(_gathers) for each in g.tensors.values()]
+    return {compat.id_of_storage(each): each.nbytes() for each in storages}
 
 
 def retained_weight(weight: Weight) -> Tensor:

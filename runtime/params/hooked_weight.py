@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.layouts.hooked import HookedLayout, Packing, as_bytes
-from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.params.weight import Weight, bytes_differ
 
 
 class HookedWeight(Weight):
@@ -73,17 +73,17 @@ class HookedWeight(Weight):
     def can_compare(self, unsharded: Tensor) -> bool:
         return self.layout.packings[unsharded.untyped_storage()].sources is not None
 
-    def matches(self, unsharded: Tensor) -> bool:
+    def differences(self, unsharded: Tensor) -> list[Tensor]:
         """What a hook has computed is taken to match, since one rank may not call it again."""
         packing = self.layout.packings[unsharded.untyped_storage()]
         if packing.sources is None or unsharded.is_meta:
-            return True
+            return []
         with compat.no_dispatch_modes():
             parts = compat.plain_parts(compat.local(self.param))
-            return all(
-                torch.equal(rows[self.comm.rank], as_bytes(parts[at]).to(rows.device))
+            return [
+                bytes_differ(rows[self.comm.rank], as_bytes(parts[at]).to(rows, non_blocking=True))
                 for rows, at in zip(packing.rows(unsharded), packing.sources, strict=True)
-            )
+            ]
 
     def take_edits(self, unsharded: Tensor) -> None:
         raise RuntimeError(

@@ -38,9 +38,6 @@ class Residents:
         self.compared = False  # by all ranks, since the outermost scope opened
         self.keeps: Collection[Weight] = ()  # if they are requested, by a call that has no plan
 
-    def bytes(self) -> int:
-        return sum(weight.unsharded_bytes for weight in self.held)
-
     def fill(self, gather: Gather) -> None:
         # A copy made in inference mode could not serve a later call that trains.
         with torch.inference_mode(False), torch.no_grad():

@@ -172,17 +172,20 @@ class Weight:
         return True
 
     def matches(self, unsharded: Tensor) -> bool:
+        """Whether this rank's part of a copy has the shard's values. The host waits."""
+        return not any(self.differences(unsharded))
+
+    def differences(self, unsharded: Tensor) -> list[Tensor]:
+        """Flags on the device, of which one is set if the copy does not match."""
         with torch.no_grad(), compat.no_dispatch_modes():
             mine = self.layout.row(self.layout.cut(unsharded))
             if mine.is_meta or not mine.numel():
-                return True
+                return []
+            shard = self.shard().to(mine, non_blocking=True)
             if (code := self.code_of(unsharded)) is not None:
-                expected = round_rows(self.shard().to(mine)[None], code)[0]
-                return torch.allclose(mine, expected, rtol=0, atol=0, equal_nan=True)
-            return torch.equal(
-                mine.contiguous().view(torch.uint8),
-                self.shard().to(mine).contiguous().view(torch.uint8),
-            )
+                expected = round_rows(shard[None], code)[0]
+                return [~torch.isclose(mine, expected, rtol=0, atol=0, equal_nan=True).all()]
+            return [bytes_differ(mine, shard)]
 
     def add_gradient(self, gradient: Tensor) -> None:
         if gradient.is_sparse:
@@ -248,6 +251,11 @@ class Weight:
     def forget_gradients(self) -> None:
         self.gradient = self.partial = self.reduced = None
         self.deferred.clear()
+
+
+def bytes_differ(one: Tensor, other: Tensor) -> Tensor:
+    """Unlike their values, the bytes of two NaNs can be equal."""
+    return (one.contiguous().view(torch.uint8) != other.contiguous().view(torch.uint8)).any()
 
 
 def check_not_quantized(weights: Iterable[Weight | None], action: str) -> None:

@@ -79,7 +79,7 @@ class Recorder:
             if running:
                 self.resume()
 
-    def trace(self) -> Trace:
+    def trace(self, timed: bool = True) -> Trace:
         return Trace(self.sites, self.size)
 
 
@@ -89,7 +89,7 @@ class Stopwatch(Recorder):
     def __init__(self, size: Size, streams: Streams) -> None:
         super().__init__(size)
         self.streams = streams
-        self.frames = compat.frames_traced()
+        self.frames: int | None = compat.frames_traced()
         self.compiled = False
         self.started: Any = None
         self.paused_at: float | None = None
@@ -137,12 +137,19 @@ class Stopwatch(Recorder):
         if running:
             self.resume()
 
-    def trace(self) -> Trace:
+    def stop(self) -> None:
+        """The step has ended. What compiles later does not spoil its times."""
         self.pause()
-        for site, start, end in self.spans:
+        if self.frames is not None:
+            self.compiled |= compat.frames_traced() != self.frames
+        self.frames = None
+
+    def trace(self, timed: bool = True) -> Trace:
+        """If it is `timed`, the host waits for the device to finish the step."""
+        self.stop()
+        for site, start, end in self.spans if timed else ():
             site.seconds += self.streams.seconds(start, end)
         self.spans = []
-        self.compiled |= compat.frames_traced() != self.frames
         return super().trace()
 
 
@@ -249,6 +256,10 @@ class Profiler(Stopwatch):
             self.reach(self.live)
         return size
 
+    def live_besides(self, storages: Mapping[int, int]) -> int:
+        """The live bytes, without those of these storages, which are given with their sizes."""
+        return self.live - sum(size for key, size in storages.items() if key in self.storages)
+
     def count_as_live(self, size: int) -> object:
         """Counts bytes that were dropped, until the result is dropped too."""
         self.live += size
@@ -291,9 +302,9 @@ class Profiler(Stopwatch):
             label = self.site.label
             self.largest_eager[label] = max(self.largest_eager.get(label, 0), size)
 
-    def trace(self) -> Trace:
+    def trace(self, timed: bool = True) -> Trace:
         self._end_site()
-        trace = super().trace()
+        trace = super().trace(timed)
         for site in self.sites:
             if site.kind == BACKWARD:
                 site.reads |= self.replay_reads.get(site.label, set())

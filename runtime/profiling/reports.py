@@ -17,7 +17,8 @@ class Report(NamedTuple):
     profiles: int = 0
     compiled: bool = False  # which spoiled the profile's times
     seconds: dict[str, float] | None = None  # of each site, over several steps
-    crowded: bool = False  # the allocator ran short
+    shortage: int = 0  # a `Shortage`
+    is_calm: bool = False  # memory has not run short for so long that the budget may rise again
     saved: int = 0  # bytes that a forward saved, if far more than planned for
     optimizer: float | None = None  # seconds of its step that gathers can hide behind
 
@@ -38,6 +39,7 @@ merge_reports = each_key(
         operator.add,
         max,
         optional(each_key(max)),
+        max,
         max,
         max,
         optional(min),

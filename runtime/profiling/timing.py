@@ -5,9 +5,10 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 
+from fsdpc.runtime.profiling.recorder import Stopwatch
 from fsdpc.runtime.profiling.trace import Site, Trace
 
-_SAMPLES = 4
+_STEPS = 4  # that are timed. On a GPU the last one is never read.
 # Steps that compile, or whose inputs are far smaller than planned for, give no sample.
 _MOST_TRIES = 16
 
@@ -18,16 +19,25 @@ class Timing:
     def __init__(self) -> None:
         self.samples: list[dict[str, float]] = []
         self.tries_left = _MOST_TRIES
+        self.unread: Stopwatch | None = None
 
     def wants(self, elements: int, planned: Trace) -> bool:
         self.tries_left -= 1
         return self.tries_left >= 0 and 2 * elements >= planned.size.elements
 
-    def add(self, sample: Trace, planned: Trace) -> dict[str, float] | None:
+    def add(self, stopwatch: Stopwatch, planned: Trace) -> dict[str, float] | None:
         """The typical seconds at the planned size, once there are enough samples."""
+        stopwatch.stop()
+        # A GPU has yet to finish this step, so its times are read after the next one.
+        ready, self.unread = (
+            (self.unread, stopwatch) if stopwatch.streams.runs_behind else (stopwatch, None)
+        )
+        if ready is None or ready.compiled:
+            return None
+        sample = ready.trace()
         scale = planned.size.elements / sample.size.elements
         self.samples.append({key: site.seconds * scale for key, site in _keyed(sample).items()})
-        if len(self.samples) != _SAMPLES:
+        if len(self.samples) + (self.unread is not None) != _STEPS:
             return None
         return {
             key: statistics.median_low(each[key] for each in self.samples if key in each)
@@ -36,7 +46,7 @@ class Timing:
 
     def apply(self, seconds: dict[str, float], planned: Trace) -> None:
         """Every rank's timing ends with the first results."""
-        self.tries_left = 0
+        self.tries_left, self.unread = 0, None
         for key, site in _keyed(planned).items():
             site.seconds = seconds.get(key, site.seconds)
 

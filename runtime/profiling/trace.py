@@ -141,8 +141,18 @@ class Trace:
             sites[index] = replace(site, peak=peak, live=live)
         return replace(self, sites=sites)
 
-    def untimed(self) -> Trace:
-        return replace(self, sites=[replace(site, seconds=0.0) for site in self.sites], growth=1.0)
+    def updated(self, profile: Trace) -> Trace:
+        """Joins a later profile. Its times replace these, if it has any."""
+        is_timed = any(site.seconds for site in profile.sites)
+        elements = max(self.size.elements, profile.size.elements)
+
+        def timed_for_larger(trace: Trace, counts: bool) -> Trace:
+            scale = counts * elements / trace.size.elements
+            return replace(
+                trace, sites=[replace(s, seconds=s.seconds * scale) for s in trace.sites]
+            )
+
+        return timed_for_larger(self, not is_timed).join(timed_for_larger(profile, is_timed))
 
     def to_json(self) -> Any:
         sites = [

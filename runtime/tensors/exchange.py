@@ -21,6 +21,11 @@ def all_replicated(tensor: DTensor) -> list[Replicate]:
     return [Replicate()] * tensor.device_mesh.ndim
 
 
+def has_terms(value: Any) -> bool:
+    """Whether it is a DTensor of which each rank has only a term, as of a sum or a norm."""
+    return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
+
+
 def replicated(whole: Tensor, like: DTensor) -> DTensor:
     """Presents `whole` as equal on all ranks, with no collective and no gradient."""
     whole = whole.detach().to(compat.local(like).device).contiguous()
@@ -35,7 +40,9 @@ def sharded_like(whole: Tensor, like: DTensor) -> DTensor:
 
 def gathered(tensor: DTensor) -> DTensor:
     with waiting(tensor):
-        return DTensor.redistribute(tensor, placements=all_replicated(tensor))
+        return DTensor.redistribute(
+            compat.with_readable_strides(tensor), placements=all_replicated(tensor)
+        )
 
 
 def whole_of(tensor: DTensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
@@ -22,6 +22,8 @@ from fsdpc.runtime.tensors.recipes import (
     recipe_of,
     would_view,
 )
+
+_OVER_RANKS = {"any": "max", "all": "min"}
 
 
 def is_computing(weight: Weight | None) -> bool:
@@ -105,6 +107,8 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
         return _draw((func, args, kwargs), tensors)
     if meshes.are_mixed(tensors):
         return _across_meshes(op, (func, args, kwargs), tensors)
+    if op.name in _OVER_RANKS and len(args) == 1 and not kwargs and not exchange.has_terms(args[0]):
+        return _over_all_elements(func, args[0], _OVER_RANKS[op.name])
     if op.is_factory or op.is_foreach or (op.is_pointwise and tensors[0].dim()):
         return func(*args, **kwargs)
     try:
@@ -117,6 +121,13 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
     views = on_unsharded((func, args, kwargs), lambda t: DTensor.to_local(exchange.gathered(t)))
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
     return compat.tree_map_only(Tensor, lambda view: DTensor.from_local(view, mesh), views)
+
+
+def _over_all_elements(func: Callable[..., Any], tensor: DTensor, over_ranks: str) -> DTensor:
+    """`any` or `all`, as each rank's term. DTensor gathers the whole tensor from torch 2.14 on."""
+    placements = [p if p.is_replicate() else Partial(over_ranks) for p in tensor.placements]
+    term = func(compat.local(tensor).detach())
+    return compat.make_dtensor(term, tensor.device_mesh, placements, term.shape)
 
 
 def _across_meshes(op: Op, call: Call, tensors: list[Any]) -> Any:
@@ -141,7 +152,7 @@ def _draw(call: Call, tensors: list[Tensor]) -> Any:
     like, *others = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     name = call[0].__name__
     is_elementwise = name.endswith("_like") or name in ("bernoulli", "normal", "poisson", "dropout")
-    if others or not is_elementwise or any(each.is_partial() for each in like.placements):
+    if others or not is_elementwise or exchange.has_terms(like):
         return on_unsharded(call, exchange.whole_of)
     part = compat.local(like).detach()
     padded = part.new_zeros(like.shape)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
+from fsdpc.runtime.tensors.exchange import has_terms
 from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
 from fsdpc.runtime.tensors.owners import describe, origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.recipes import (
@@ -44,7 +45,7 @@ _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
 
 def _as_number(name: str) -> Callable[[ShardedTensor], Any]:
     def convert(tensor: ShardedTensor) -> Any:
-        if _is_partial(tensor):
+        if has_terms(tensor):
             caller = cast(FrameType, inspect.currentframe()).f_back
             if is_in_optimizer(caller):  # where one shard's norm would train wrongly
                 with compat.no_torch_function():
@@ -88,7 +89,8 @@ class ShardedTensor(DTensor):
     @compat.untraced
     def grad(self) -> Tensor | None:
         with compat.no_torch_function():
-            return _follow(_GRAD.__get__(self), self)
+            grad = _GRAD.__get__(self)
+        return follow(grad, self) if type(grad) is DTensor else grad
 
     @grad.setter
     @compat.untraced
@@ -134,9 +136,9 @@ class ShardedTensor(DTensor):
                 vars(result)["recipe"] = Recipe(call, None, [self], result, is_view=False)
             else:
                 with waiting(self):
-                    tensor = reads.current(self)
+                    tensor = compat.with_readable_strides(reads.current(self))
                     result = DTensor.redistribute(tensor, device_mesh, placements, **options)
-            return _follow(result, self)
+            return follow(result, self)
 
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
@@ -154,7 +156,7 @@ class ShardedTensor(DTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with compat.no_torch_function():
-            return _follow(self._plain_copy(), self)
+            return follow(self._plain_copy(), self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Stored files name torch's class, not ours."""
@@ -182,7 +184,7 @@ compat.allow_foreach(ShardedTensor)
 compat.on_taking_shard(ShardedTensor, _lend)
 
 
-def _follow(result: Any, source: Tensor) -> Any:
+def follow(result: Any, source: Tensor) -> Any:
     """Gives a plain DTensor our class, and the weight that `source` came from."""
     if type(result) is DTensor:
         result.__class__ = ShardedTensor
@@ -196,7 +198,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with compat.no_torch_function():
         if op.is_metadata:
             return _metadata(op, func, args, kwargs)
-        for name in (each for each in _NUMBERS if _is_partial(kwargs.get(each))):
+        for name in (each for each in _NUMBERS if has_terms(kwargs.get(each))):
             kwargs = {**kwargs, name: _completed(kwargs[name])}
             call = (func, args, kwargs)
         tensors = tensors_among(args, kwargs)
@@ -205,7 +207,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not reads.needs_unsharded(op, tensors):
             result = reads.on_shards(op, call, tensors)
             # An optimizer may go on to use a sum or norm as a number, in any op.
-            if _is_partial(result) and is_in_optimizer(inspect.currentframe()):
+            if has_terms(result) and is_in_optimizer(inspect.currentframe()):
                 result = _completed(result)
             return _remember(op, call, tensors, result)
         origins = [origin_of(each) for each in tensors if isinstance(each, ShardedTensor)]
@@ -214,10 +216,6 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = (owner.wrap(func, weight), args, kwargs)
     in_parts = any(w and not w.layout.is_plain and reads.is_computing(w) for w in origins)
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
-
-
-def _is_partial(value: Any) -> bool:
-    return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
 
 
 def _completed(tensor: DTensor) -> DTensor:
@@ -230,7 +228,7 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
     if op.name == "data" and len(args) > 1:
         return writes.replace_data(*args)
     if op.name == "data":
-        result, call = _follow(func(*args), args[0]), (Tensor.detach, args, kwargs)
+        result, call = follow(func(*args), args[0]), (Tensor.detach, args, kwargs)
         vars(result)["recipe"] = Recipe(call, None, [args[0]], result, is_view=True)
         return result
     if op.name in _AS_GATHERED and reads.is_computing(weight := weight_of(args[0])):
@@ -243,7 +241,7 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)
     if func is torch.autograd.grad:
-        return tuple(map(_follow, result, args[1]))
+        return tuple(map(follow, result, args[1]))
     return result
 
 
@@ -254,7 +252,7 @@ def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:
     for index, each in enumerate(result) if several else [(None, result)]:
         if type(each) is not DTensor or any(each is tensor for tensor in tensors[:2]):
             continue
-        _follow(each, source)
+        follow(each, source)
         is_view = (op.may_view and source is tensors[0]) and (
             memory_of(each) == memory_of(source) or bool(would_view(call, source))
         )

@@ -147,7 +147,7 @@ def _write_to_shards(
             return reads.current(value)
         if not any(value is each for each in plain):
             return value
-        if value.shape == target.shape and not any(p.is_partial() for p in target.placements):
+        if value.shape == target.shape and not exchange.has_terms(target):
             return exchange.sharded_like(value, target)  # only this part goes to the device
         return exchange.replicated(value, target)
 
@@ -158,7 +158,7 @@ def _write_to_shards(
 
 
 def _write_to_whole(op: Op, call: Call, target: DTensor, root: Any) -> Any:
-    if any(placement.is_partial() for placement in root.placements):
+    if exchange.has_terms(root):
         raise RuntimeError(
             f"{op.name} cannot change {describe(root)}, of which each rank has only a term. "
             "Write to its .full_tensor()."

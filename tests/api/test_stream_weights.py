@@ -1,5 +1,6 @@
 """`stream_weights` yields what one process would save."""
 
+import contextlib
 import copy
 import itertools
 import tempfile
@@ -32,7 +33,9 @@ def saved(model):
 
 
 def check(items, expected, atol=0):
-    items = list(items)
+    announced, items = items, list(items)
+    if hasattr(announced, "metadata"):
+        assert announced.metadata() == [(name, each.dtype, each.shape) for name, each in items]
     assert sorted(name for name, _ in items) == sorted(expected)
     for name, tensor in items:
         assert type(tensor) is torch.Tensor and tensor.device.type == DEVICE, name
@@ -41,10 +44,10 @@ def check(items, expected, atol=0):
     return items
 
 
-def small_buckets(function):
+def small_buckets(function, *args):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "BUCKET_BYTES", 2000)
-        function()
+        function(*args)
 
 
 def mixtral():
@@ -116,7 +119,9 @@ def adapters():
         model = shard(model, None, mp_policy=BF16)
         for _ in range(2):
             with torch.autocast(DEVICE, torch.bfloat16):
-                found = dict(fsdpc.stream_weights(model, merge_adapters=True))
+                weights = fsdpc.stream_weights(model, merge_adapters=True)
+                shapes, found = weights.metadata(), dict(weights)
+            assert shapes == [(name, each.dtype, each.shape) for name, each in found.items()]
             if "trainable_token_indices" in settings:  # both ends of the tie have an adapter
                 expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
             check(found.items(), expected, atol=1e-6)
@@ -194,6 +199,33 @@ def test_a_rank_that_leaves_early_holds_up_nobody(ranks, pool):
     ranks(*pool).run(small_buckets, leave_early)
 
 
+def read_on_other_streams(asks_there):
+    """As vLLM's senders do: they take turns with two streams, and wait for no event of ours."""
+    from tests.support.sim import gpu
+
+    pair = Pair(models.mlp, kernels=None).train()
+    expected = pair.oracle.state_dict()
+    pair.backward()
+    pair.optimizer.step(), pair.oracle_optimizer.step()  # nothing has waited for this
+    weights, sums = fsdpc.stream_weights(pair.model, torch.float64), {}
+    with traffic() as seen:
+        assert [each.name for each in weights.metadata()] == list(expected) and not seen.order
+    for own in itertools.islice(itertools.cycle([gpu.Stream(), gpu.Stream()]), len(expected)):
+        with gpu.stream(own) if asks_there else contextlib.nullcontext():
+            name, tensor = next(weights)
+        with gpu.stream(own):
+            sums[name] = tensor.sum()
+        del tensor
+    assert next(weights, None) is None
+    torch.testing.assert_close(sums, {name: each.double().sum() for name, each in expected.items()})
+    gpu.synchronize()
+
+
+@pytest.mark.parametrize("asks_there", [False, True])
+def test_a_consumer_may_read_on_any_stream(ranks, asks_there):
+    ranks(2, "sim").run(small_buckets, read_on_other_streams, asks_there)
+
+
 def run_out_of_memory():
     from tests.support import sim
 
@@ -216,7 +248,7 @@ def stay_in_budget():
     size = sum(param.nbytes for param in model.parameters())
     budget = 2 * size  # of which the shards and Adam's moments take three quarters
     model = shard(model, None, memory_budget=budget)
-    resident, storages, prepare = model_state_for(model).resident(0), [], Gather.prepare_and_submit
+    resident, storages, prepare = model_state_for(model).resident(), [], Gather.prepare_and_submit
 
     def noting(gather):
         prepare(gather)

@@ -134,7 +134,9 @@ def test_skipping_like_layers_changes_no_trace(kind, calls, monkeypatch):
     monkeypatch.setattr(Block, "forward", lambda self, x: seen.append(1) or forward(self, x))
     short = Planner(Source("model", build, is_config=True), None, H100).rehearsal(JOB)
     assert len(seen) == calls
-    assert short.trace.untimed() == full.trace.untimed()
+    assert short.trace.size == full.trace.size
+    for one, other in zip(short.trace.sites, full.trace.sites, strict=True):
+        assert vars(one) | {"seconds": 0} == vars(other) | {"seconds": 0}
     seconds = [[site.seconds for site in each.trace.sites] for each in (short, full)]
     assert seconds[0] == pytest.approx(seconds[1])
     assert (short.flops, len(short.kernels)) == (full.flops, len(full.kernels))

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import fsdpc
 from fsdpc.runtime.params.weight import Weight
 from tests.api.test_fully_shard import by_hand
-from tests.support import models, sweeps
+from tests.support import models, sim, sweeps
 from tests.support.oracle import Pair, shard, whole
 from tests.support.ranks import DEVICE
 
@@ -299,7 +299,7 @@ def write_in_forward(form):
     pair = pair_of(form).train()
     handle = pair.model.blocks[1].up.register_forward_pre_hook(clamp)
     with pytest.raises(RuntimeError, match="changed the parameter blocks.1.up.weight in place"):
-        pair.loss(pair.model, 0)
+        pair.loss(pair.model, 0).backward()  # a GPU reports it by the end of backward
     handle.remove()
     pair.train()
 
@@ -330,29 +330,51 @@ class Mergeable(nn.Linear):
             self.merge()
 
 
-def merge_late(kernels, breaks):
-    def build():
-        model, loss = models.mlp()
-        for block in model.blocks:
-            block.up.__class__, block.up.breaks = Mergeable, breaks
-        return model, loss
+def mergeable(breaks):
+    model, loss = models.mlp()
+    for block in model.blocks:
+        block.up.__class__, block.up.breaks = Mergeable, breaks
+    return model, loss
 
-    def matches(weight, unsharded, real=Weight.matches):
+
+def merge_late(kernels, breaks):
+    def differences(weight, unsharded, real=Weight.differences):
         compared.append(weight.name)
         return real(weight, unsharded)
 
-    pair, compared = Pair(build, kernels=kernels).train(), []
-    with mock.patch.object(Weight, "matches", matches):
+    pair, compared = Pair(lambda: mergeable(breaks), kernels=kernels).train(), []
+    with mock.patch.object(Weight, "differences", differences):
         pair.train()
     assert bool(compared) == breaks
     pair.model.blocks[1].up.merges = True
     with pytest.raises(RuntimeError, match="changed the parameter blocks.1.up.weight in place"):
-        pair.loss(pair.model, 0)
+        pair.loss(pair.model, 0).backward()  # a GPU reports it by the end of backward
 
 
 @pytest.mark.parametrize(("kernels", "breaks"), [(None, False), ("eager", False), ("eager", True)])
 def test_values_are_compared_only_where_a_write_through_data_could_hide(ranks, kernels, breaks):
     ranks(2).run(merge_late, kernels, breaks)
+
+
+def merge_late_on_an_accelerator():
+    pair, message = Pair(lambda: mergeable(True)), "changed the parameter blocks.1.up.weight"
+    layer = pair.model.blocks[1].up
+    for _ in range(sim.WARM_UP):
+        pair.backward(), pair.step()
+    with sim.steady_step():
+        pair.backward(), pair.step()
+    with mock.patch.object(layer, "merges", True), pytest.raises(RuntimeError, match=message):
+        pair.loss(pair.model, 0).backward()
+    assert all(param.grad is None for param in pair.model.parameters())
+    with torch.no_grad():
+        pair.loss(pair.model, 0)
+        with mock.patch.object(layer, "merges", True), pytest.raises(RuntimeError, match=message):
+            pair.loss(pair.model, 0)
+    pair.train()
+
+
+def test_an_accelerator_compares_with_no_wait_and_still_raises_before_the_step(ranks):
+    ranks(2, "sim").run(merge_late_on_an_accelerator)
 
 
 # Each gives a function that fills the tensor. It is called long after the alias was taken.
@@ -589,6 +611,7 @@ def log_a_part(form):
         for read in (
             lambda: grad.norm().item(),
             lambda: bool(grad.isnan().any()),
+            lambda: bool((grad == grad).all()),
         ):
             with pytest.warns(UserWarning, match=r"head.weight.*rank's shard.*full_tensor") as seen:
                 read(), read()
@@ -597,6 +620,10 @@ def log_a_part(form):
         assert grad.norm().full_tensor().item() == pytest.approx(
             pair.oracle.head.weight.grad.norm().item(), rel=1e-5
         )
+        marked = torch.zeros_like(grad, dtype=torch.bool)
+        marked.to_local()[:1] = pair.rank == 1
+        found = [each.full_tensor().item() for each in (marked.any(), marked.all(), ~marked.any())]
+        assert found == [True, False, False] and marked.any().int().full_tensor() == 1
         norms = [
             float(nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True))
             for model in (pair.model, pair.oracle)

@@ -16,6 +16,7 @@ from fsdpc.runtime.comm import platform, streams
 from fsdpc.runtime.execution import iteration, program
 from fsdpc.runtime.params import collectives
 from tests.api.test_fully_shard import pair_of
+from tests.api.test_stream_weights import read_on_other_streams, small_buckets
 from tests.parity.test_sim_parity import make_pair
 from tests.runtime.test_runtime import patched
 from tests.support import models
@@ -103,6 +104,10 @@ def wait_with_the_event_held():
     held.clear()
 
 
+def stream_to_a_consumer():
+    small_buckets(read_on_other_streams, True)
+
+
 def new_streams():
     return streams.CudaStreams(torch.device("cpu"), gpu)
 
@@ -161,6 +166,11 @@ WAITS = {
     ("CudaStreams.seconds", "end.synchronize()"): train,
     ("CudaPlatform.run_on", "stream.wait_stream(current)"): hook_on_a_stream,
     ("CudaPlatform.run_on", "current.wait_stream(stream)"): hook_on_a_stream,
+    (
+        "CudaPlatform.finish_stream",
+        "self.cuda.current_stream(self.device).synchronize()",
+    ): stream_to_a_consumer,
+    ("CudaPlatform.finish_all_streams", "self.cuda.synchronize(self.device)"): stream_to_a_consumer,
     ("Collective.wait", "event.wait()"): wait_with_the_event_held,
     ("Gather.release", "self.wait()"): release_unread_weights,
     ("retained_weight", "weight.retained.wait()"): unshard_early,

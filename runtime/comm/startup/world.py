@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdpc.runtime import compat
 from fsdpc.runtime.comm.startup import teardown
 from fsdpc.runtime.comm.startup.gloo_setup import gloo_settings
 from fsdpc.runtime.comm.startup.roll_call import RollCall
@@ -44,6 +45,16 @@ def mesh_of_all_ranks(kind: str) -> DeviceMesh:
     device_for(kind)
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, kind)
+
+
+def check_backends() -> None:
+    """torchcomms' coalesced gather takes one tensor, and a bucket has several."""
+    if compat.uses_torchcomms():
+        raise RuntimeError(
+            "torchcomms is turned on, and fsdpc cannot send its buckets with it. Unset "
+            "TORCH_DISTRIBUTED_USE_TORCHCOMMS, and leave torch.distributed.config.use_torchcomms "
+            "False. Nothing was sharded."
+        )
 
 
 def device_for(kind: str) -> torch.device:
@@ -84,6 +95,7 @@ def _launcher_says(name: str) -> str:
 
 
 def _start_process_group() -> None:
+    check_backends()
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     store, rank, size = _find_ranks()
     call = RollCall(store, range(size), rank, dist.default_pg_timeout)

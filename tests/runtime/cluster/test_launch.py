@@ -103,9 +103,9 @@ def test_a_clean_exit_with_early_gathers(launcher, tmp_path, last):
     assert statuses == [0, 0] and "Traceback" not in "".join(logs), logs
 
 
-def torchrun(size, *args):
+def torchrun(size, *args, module=scripts.__name__):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "-m", scripts.__name__]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "-m", module]
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     with subprocess.Popen([*command, *args], cwd=ROOT, **pipes) as process:
         try:

@@ -283,3 +283,13 @@ def test_teardown(monkeypatch, backend, ours, error, idle, expected):
     teardown._watched.pid += 1  # as in a forked child
     teardown._at_exit()
     assert not calls.mock_calls
+
+
+def test_torchcomms_is_refused_before_anything_starts(monkeypatch):
+    """torch turns it on if the package is there, and the variable or its setting says so."""
+    monkeypatch.setattr(dist.distributed_c10d, "_TORCHCOMM_AVAILABLE", True)
+    monkeypatch.setattr(dist.distributed_c10d.dist_config, "use_torchcomms", True)
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match="Unset TORCH_DISTRIBUTED_USE_TORCHCOMMS"):
+        torch.compile(model, backend="fsdpc")
+    assert not dist.is_initialized() and type(model.weight) is torch.nn.Parameter

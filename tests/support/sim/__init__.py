@@ -11,7 +11,7 @@ from tests.support.sim.kernels import Kernels
 
 __all__ = ["WARM_UP", "Hazard", "gpu", "kernels", "running", "steady_step"]
 
-WARM_UP = 7  # steps that profile or time the model, and so wait for the device
+WARM_UP = 7  # steps, after which the plan is usually final
 
 gpu = Gpu()
 kernels = Kernels(gpu)

@@ -26,7 +26,6 @@ def main():
             # What the script itself waits for, such as a loss to print, is its own affair.
             sim.gpu.host.begin_steady_step(is_fsdpc)
 
-    sim.gpu.host.most_timed_steps = 4
     register_optimizer_step_post_hook(after_step)
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))

@@ -30,6 +30,11 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _finished_work():
+    (future := torch.futures.Future()).set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
 class Collectives:
     def __init__(self, hazards):
         self.hazards = hazards
@@ -49,7 +54,8 @@ class Collectives:
         dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
         for target, copy in zip(_tensors(args[0]), _tensors(copies[0]), strict=True):
             target.data.copy_(copy)
-        return result
+        # gloo's own handle would keep the copies, and touch them again if the caller waited for it.
+        return (args[0], _finished_work()) if isinstance(result, tuple) else _finished_work()
 
     def _take_turn(self, group, stream, place):
         other, count, other_place = self.latest.get(group, (stream, 0, None))

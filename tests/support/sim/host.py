@@ -22,6 +22,8 @@ def _is_by_design(place, event, step):
         called_from("CudaStreams.submit")
         # A time from an earlier step.
         or (called_from("CudaStreams.seconds") and event.step < step)
+        # The flags of a forward's comparisons, which are read after its backward.
+        or called_from("CudaEvent.synchronize", "Comparisons.first_error")
         # The script asked for the times.
         or (called_from("CudaStreams.seconds") and place[-1].function == "explain")
         # Offloaded gradients land at the end of backward, or once later ones are on their way.
@@ -37,8 +39,6 @@ class Host:
     def __init__(self, hazards):
         self.hazards, self.clock, self.step = hazards, Clock(), 0
         self.judges = None  # in a steady step, says whether a source file's waits count
-        # Each compilation puts off the steps that time the layers, so a script may have a few late.
-        self.timed_steps, self.most_timed_steps = set(), 0
 
     def begin_steady_step(self, judges=lambda file: True):
         self.step, self.judges = self.step + 1, judges
@@ -55,8 +55,4 @@ class Host:
         self.clock.join(clock)
         place = self.judges and here()
         if place and self.judges(place[0].file) and not _is_by_design(place, event, self.step):
-            if [line.function for line in place[:2]] == ["CudaStreams.seconds", "Stopwatch.trace"]:
-                self.timed_steps.add(self.step)
-                if len(self.timed_steps) <= self.most_timed_steps:
-                    return
             self.hazards.add("a host synchronisation in a steady step", f"{what} at {place}")

@@ -1,0 +1,78 @@
+"""Has `clip_grad_norm_` run on the shards themselves, with one all-reduce of one number.
+
+Clipping handles every gradient and its norm. Op by op, as `sharded.py` runs them, that takes twice
+the host time that FSDP2's clipping does. Gradients that need any of that path's care still take it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdpc.runtime import compat
+from fsdpc.runtime.tensors import exchange
+from fsdpc.runtime.tensors.owners import waiting
+from fsdpc.runtime.tensors.sharded import ShardedTensor, follow
+
+
+def _shards_of(gradients: list[Any]) -> list[Tensor] | None:
+    """None unless all are ours, are placed alike, and have no attribute but their origin.
+
+    A parameter, a view, and a gradient that `no_sync` holds each have another attribute.
+    """
+    if set(map(type, gradients)) != {ShardedTensor} or torch.compiler.is_compiling():
+        return None
+    is_bare = set().union(*map(vars, gradients)) == {"origin"}
+    with compat.no_torch_function():
+        is_usual = is_bare and not exchange.has_terms(gradients[0])
+    shards = list(map(compat.local, gradients))
+    return shards if is_usual and compat.are_placed_alike(gradients) else None
+
+
+def _total_norm(
+    stock: Callable[..., Tensor],
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    shards = _shards_of(tensors) if isinstance(tensors, list) else None
+    if shards is None or norm_type != 2 or error_if_nonfinite:
+        return stock(tensors, norm_type, error_if_nonfinite, foreach)
+    first, own = tensors[0], stock(shards, norm_type, False, foreach)
+    with compat.no_torch_function(), waiting(first):
+        squares = own.to(torch.promote_types(own.dtype, torch.float32)).square()
+        for axis, placement in enumerate(first.placements):
+            if not placement.is_replicate():
+                dist.all_reduce(squares, group=first.device_mesh.get_group(axis))
+        return follow(exchange.replicated(squares.sqrt().to(own.dtype), first), first)
+
+
+def _scale(
+    stock: Callable[..., None],
+    parameters: Any,
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    with compat.no_torch_function():
+        is_whole = isinstance(total_norm, Tensor) and not exchange.has_terms(total_norm)
+        is_number = is_whole and not total_norm.dim()
+    if is_number and isinstance(parameters, list):
+        shards = _shards_of([grad for each in parameters if (grad := each.grad) is not None])
+        if shards is not None:
+            parameters = [SimpleNamespace(grad=each) for each in shards]
+            total_norm = compat.local(total_norm) if isinstance(total_norm, DTensor) else total_norm
+    stock(parameters, max_norm, total_norm, foreach)
+
+
+@functools.cache
+def clip_on_shards() -> None:
+    compat.wrap_clipping(_total_norm, _scale)

@@ -1,0 +1,43 @@
+"""A GPU's attention gets a mask with padded rows, which must not change its result."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional
+
+from fsdpc.compiler.capture.masks import attention_with_aligned_mask
+from fsdpc.runtime import compat
+from tests.support.ranks import DEVICE
+
+MASKS = {
+    "boolean": lambda n: (torch.rand(2, 1, n, n) < 0.5) | torch.eye(n, dtype=torch.bool),
+    "keys alone": lambda n: (torch.arange(n) < n - 2).expand(2, 1, 1, n),
+    "matrix": lambda n: torch.randn(n, n),
+    "learned": lambda n: torch.randn(1, 3, n, n, requires_grad=True),
+    "an empty row": lambda n: torch.ones(n, n, dtype=torch.bool).tril(-1),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", MASKS)
+def test_one_graph_gives_torchs_values_for_every_length(kind, autocast):
+    def attend(query, mask):
+        return functional.scaled_dot_product_attention(query, query, query, mask, scale=0.3)
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, backend=backend, dynamic=True, fullgraph=True)
+    for length in (13, 16, 7):
+        query, mask = torch.randn(2, 3, length, 8).to(DEVICE), MASKS[kind](length).to(DEVICE)
+        query.requires_grad_()
+        inputs = [query, mask] if mask.requires_grad else [query]
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            expected = attend(query, mask)
+            stock = functional.scaled_dot_product_attention
+            with compat.tracing_instead(stock, attention_with_aligned_mask):
+                found = compiled(query, mask)
+        results = [(each, *torch.autograd.grad(each.sum(), inputs)) for each in (found, expected)]
+        torch.testing.assert_close(*results, **dict(atol=0.05, rtol=0.05) if autocast else {})
+    (graph,) = backend.graphs
+    assert attention_with_aligned_mask in [node.target for node in graph.graph.nodes]
