@@ -20,12 +20,10 @@ EAGER = {"kernels": "eager"}
 
 @contextlib.contextmanager
 def launched(traces=False):
-    """What torchrun would have set. Accelerate keeps its state for the whole process.
+    """What torchrun would have set.
 
     Tracing takes most of a job's time, so Dynamo is off unless it is the point.
     """
-    from accelerate.state import AcceleratorState, GradientState
-
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     variables = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     variables |= dict(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
@@ -36,8 +34,15 @@ def launched(traces=False):
         try:
             yield
         finally:
-            AcceleratorState._reset_state(True)
-            GradientState._reset_state()
+            forget_accelerators()
+
+
+def forget_accelerators():
+    """Accelerate keeps its state for the whole process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
 
 
 def tokenizer():

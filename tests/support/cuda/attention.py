@@ -1,5 +1,6 @@
 """Counts the calls of each fused attention kernel, and stands in for cuDNN's."""
 
+import contextlib
 import functools
 from collections import Counter
 
@@ -30,9 +31,14 @@ def _forward(name, real, *args, **kwargs):
     return _outputs_only(_op(name), *args, **kwargs) if name == "cudnn" else real(*args, **kwargs)
 
 
-@functools.cache
-def install():
-    for name in ("flash", "efficient", "cudnn"):
-        replace_kernel(_op(name), functools.partial(_forward, name))
-    backward = _op("cudnn", "_backward")
-    replace_kernel(backward, lambda _, *args, **kwargs: _outputs_only(backward, *args, **kwargs))
+def _backward(_, *args, **kwargs):
+    return _outputs_only(_op("cudnn", "_backward"), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def counting():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("flash", "efficient", "cudnn"):
+            replace_kernel(library, _op(name), functools.partial(_forward, name))
+        replace_kernel(library, _op("cudnn", "_backward"), _backward)
+        yield

@@ -26,7 +26,8 @@ struct card {
   double flops;               // of matrix products
   double unaligned_flops;     // of those in 16 bits that tensor cores cannot run at full speed
   double link_rate;           // bytes a second
-  void (*on_wait)(const char *what);  // the host waits for the device
+  double thread_seconds;      // that each thread adds to its kernel
+  void (*on_wait)(void);      // the host waits until the device has nothing left to do
 };
 extern struct card card;
 
@@ -41,4 +42,4 @@ void copy_if_small(void *target, const void *source, size_t bytes);
 
 // streams.c
 void occupy(void *stream, double seconds);
-void host_waits_for(void *stream, const char *what);
+void host_waits_for(void *stream);

@@ -3,14 +3,15 @@
 import ctypes
 import os
 
-OnWait = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+OnWait = ctypes.CFUNCTYPE(None)
 
 
 class Card(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in ("capacity", "used", "mallocs", "modules")),
         *((name, ctypes.c_int64) for name in ("contexts", "gathered_bytes", "reduced_bytes")),
-        *((name, ctypes.c_double) for name in ("flops", "unaligned_flops", "link_rate")),
+        *((name, ctypes.c_double) for name in ("flops", "unaligned_flops")),
+        *((name, ctypes.c_double) for name in ("link_rate", "thread_seconds")),
         ("on_wait", OnWait),
     ]
 

@@ -12,7 +12,7 @@ from tests.integrations.jobs import tokenizer
 
 LLAMA_8B = json.loads((Path(__file__).parents[3] / "examples/configs/llama3-8b.json").read_text())
 # Large enough that the allocator's rounding and cuBLAS's workspaces are a small share of a step.
-SMALL = LLAMA_8B | dict(hidden_size=2048, intermediate_size=5632, num_hidden_layers=4)
+SMALL = LLAMA_8B | dict(hidden_size=2048, intermediate_size=5632, num_hidden_layers=12)
 SMALL |= dict(num_attention_heads=16, num_key_value_heads=4, vocab_size=32000)
 
 

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
-struct card card = {.capacity = 79LL << 30, .link_rate = 300e9};
+struct card card = {.capacity = 79LL << 30, .link_rate = 300e9, .thread_seconds = 1e-11};
 
 static __thread int device;
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 
 @triton.jit
-def _norm(x, weight, y, scales, width: tl.constexpr, BLOCK: tl.constexpr):
+def norm_kernel(x, weight, y, scales, width: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     values = tl.load(x + row * width + columns, columns < width)
     tl.store(scales + row, tl.sum(values.to(tl.float32)))
@@ -26,7 +26,7 @@ def _norm(x, weight, y, scales, width: tl.constexpr, BLOCK: tl.constexpr):
 def _launch_norm(x, weight):
     rows = x.contiguous().view(-1, width := weight.numel())
     y, scales = torch.empty_like(rows), rows.new_empty(len(rows), dtype=torch.float32)
-    _norm[(rows.shape[0],)](rows, weight, y, scales, width, triton.next_power_of_2(width))
+    norm_kernel[(rows.shape[0],)](rows, weight, y, scales, width, triton.next_power_of_2(width))
     return y.view(x.shape), scales
 
 

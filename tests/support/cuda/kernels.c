@@ -2,11 +2,10 @@
 #include "card.h"
 
 #define LAUNCH_SECONDS 2e-6
-#define THREAD_SECONDS 1e-11
 
 static int launch(dim3 grid, dim3 block, void *stream) {
   double threads = (double)grid.x * grid.y * grid.z * block.x * block.y * block.z;
-  occupy(stream, LAUNCH_SECONDS + threads * THREAD_SECONDS);
+  occupy(stream, LAUNCH_SECONDS + threads * card.thread_seconds);
   return 0;
 }
 

@@ -122,7 +122,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t bytes,
 
 cudaError_t cudaMemcpy(void *target, const void *source, size_t bytes, enum cudaMemcpyKind kind) {
   cudaMemcpyAsync(target, source, bytes, kind, NULL);
-  host_waits_for(NULL, "cudaMemcpy");
+  host_waits_for(NULL);
   return cudaSuccess;
 }
 

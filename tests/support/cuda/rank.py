@@ -8,8 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  (registers the backend)
 
-from tests.support.cuda import attention, values
-
 RANKS = 8
 DEVICE = 3  # not the default one, so that code which forgets its device shows
 
@@ -50,8 +48,6 @@ def first_of_eight():
     The default group also goes by the name of torch's `fake` backend, under which fsdpc and its
     own benchmarks expect no messages from other hosts.
     """
-    values.install()
-    attention.install()
     launcher = {"RANK": 0, "WORLD_SIZE": RANKS, "LOCAL_RANK": DEVICE, "LOCAL_WORLD_SIZE": RANKS}
     with mock.patch.dict(os.environ, {name: str(value) for name, value in launcher.items()}):
         torch.cuda.set_device(DEVICE)

@@ -14,8 +14,6 @@ from tests.support.places import here, is_fsdpc
 
 # These only pass on a call of the script's, so a wait below them is the script's.
 _FORWARDING = ("__torch_function__", "_as_number.<locals>.convert")
-# The limit on jobs in flight. It waits for one that 32 others have followed.
-_THROTTLE = "CudaStreams.submit"
 
 
 @dataclass
@@ -32,7 +30,7 @@ class Step:
         found = Counter()
         for place, count in self.waits.items():
             lines = [line for line in place if not line.function.endswith(_FORWARDING)]
-            if lines and is_fsdpc(lines[0].file) and lines[0].function != _THROTTLE:
+            if lines and is_fsdpc(lines[0].file):
                 found[" < ".join(line.function for line in lines[:3])] += count
         return dict(found)
 
@@ -60,7 +58,7 @@ def counting(after_step=lambda: None):
     steps = Steps()
 
     @untraced
-    def on_wait(_):
+    def on_wait():
         steps.running.waits[here()] += 1
 
     def on_compile(_):

@@ -8,6 +8,16 @@ struct moment {
   double seconds;
 };
 
+struct event {
+  struct moment moment;
+  int64_t launches;  // on all streams, before it was recorded
+};
+
+// Waiting for an event with this much work queued behind it leaves the device busy. fsdpc does
+// that by design, to read an earlier step's times and to limit its jobs in flight.
+#define ENOUGH_WORK 16
+static int64_t launches;
+
 // The host learns that a time has come only by waiting for it.
 static struct moment host, latest, default_stream;
 
@@ -25,17 +35,18 @@ void occupy(void *stream, double seconds) {
   open_context(current_device());
   advance(clock, &host);
   clock->seconds += seconds;
+  launches += seconds > 0;
   advance(&latest, clock);
 }
 
-void host_waits_for(void *stream, const char *what) {
+void host_waits_for(void *stream) {
   advance(&host, clock_of(stream));
-  if (card.on_wait) card.on_wait(what);
+  if (card.on_wait) card.on_wait();
 }
 
 static cudaError_t create(void *result) {
   open_context(current_device());
-  *(struct moment **)result = calloc(1, sizeof(struct moment));
+  *(void **)result = calloc(1, sizeof(struct event));  // a stream uses only the first field
   return cudaSuccess;
 }
 
@@ -54,7 +65,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   occupy(stream, 0);
-  *(struct moment *)event = *clock_of(stream);
+  *(struct event *)event = (struct event){*clock_of(stream), launches};
   return cudaSuccess;
 }
 
@@ -73,18 +84,20 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  host_waits_for(stream, "cudaStreamSynchronize");
+  host_waits_for(stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  host_waits_for(event, "cudaEventSynchronize");
+  struct event *recorded = (struct event *)event;
+  advance(&host, &recorded->moment);
+  if (launches - recorded->launches < ENOUGH_WORK) host_waits_for(event);
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
   open_context(current_device());
-  host_waits_for(&latest, "cudaDeviceSynchronize");
+  host_waits_for(&latest);
   return cudaSuccess;
 }
 

@@ -5,6 +5,7 @@ kernel has made its checks and allocations, a small integer or boolean result ge
 One that depends on floating-point values is all zeros.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -17,6 +18,7 @@ from fsdpc.runtime.compat import untraced
 
 aten = torch.ops.aten
 MOST_ELEMENTS = 1 << 17
+_STEERING_DTYPES = (torch.int64, torch.int32, torch.bool)
 
 _OPS = """
     eq ne lt le gt ge isin isnan add sub mul div floor_divide remainder neg clamp clamp_min minimum
@@ -24,7 +26,6 @@ _OPS = """
     all any sum cumsum max min amax argmax sort arange fill copy cat index index_select gather
 """.split()  # noqa: SIM905
 
-_library = torch.library.Library("aten", "IMPL")
 _inside = threading.local()  # ops call each other, and only the outermost one needs values
 
 
@@ -46,10 +47,11 @@ def _tensors(tree):
 
 
 def _has_values(tensor):
-    return not tensor.is_floating_point() and tensor.numel() <= MOST_ELEMENTS
+    """Bytes are most often those of floating-point values."""
+    return tensor.dtype in _STEERING_DTYPES and tensor.numel() <= MOST_ELEMENTS
 
 
-def replace_kernel(op, make):
+def replace_kernel(library, op, make):
     """`make(real, *args, **kwargs)` becomes the op's CUDA kernel."""
     kernel = torch.library.get_kernel(op, "CUDA")
     wants_tensor = [str(argument.type) == "Tensor" for argument in op._schema.arguments]
@@ -66,7 +68,7 @@ def replace_kernel(op, make):
         return make(functools.partial(kernel.call_boxed, keys), *args, **kwargs)
 
     with warnings.catch_warnings(action="ignore"):  # torch warns of each replaced kernel
-        _library.impl(op, run, "CUDA", with_keyset=True)
+        library.impl(op, run, "CUDA", with_keyset=True)
 
 
 def _with_values(op, real, *args, **kwargs):
@@ -95,10 +97,9 @@ def _nonzero(real, mask):
 
 
 def _equal(real, one, other):
-    """Floating-point tensors count as equal, and so do their bytes."""
+    """Tensors that have no values count as equal."""
     torch.cuda.current_stream().synchronize()
-    is_known = _has_values(one) and one.dtype != torch.uint8
-    return not is_known or torch.equal(on_host(one), on_host(other))
+    return not _has_values(one) or torch.equal(on_host(one), on_host(other))
 
 
 def _overloads(name):
@@ -110,9 +111,11 @@ def _overloads(name):
                 yield op
 
 
-@functools.cache
-def install():
-    for op in (op for name in _OPS for op in _overloads(name)):
-        replace_kernel(op, functools.partial(_with_values, op))
-    replace_kernel(aten.nonzero.default, _nonzero)
-    replace_kernel(aten.equal.default, _equal)
+@contextlib.contextmanager
+def computing():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in (op for name in _OPS for op in _overloads(name)):
+            replace_kernel(library, op, functools.partial(_with_values, op))
+        replace_kernel(library, aten.nonzero.default, _nonzero)
+        replace_kernel(library, aten.equal.default, _equal)
+        yield

@@ -1,0 +1,50 @@
+"""Each attention kernel, at every level of recomputation and with ragged lengths."""
+
+import contextlib
+
+import pytest
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fsdpc
+from benchmarks.zoo import at_levels
+from tests.cuda.jobs import assert_no_stalls, assert_steady, batch, load, shard, train
+from tests.support.cuda import attention
+
+FUSED = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+OF_SDPA = FUSED | {"math": SDPBackend.MATH}
+
+
+def using(kernel):
+    return sdpa_kernel(OF_SDPA[kernel]) if kernel in OF_SDPA else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("kernel", [*OF_SDPA, "eager", "flex_attention"])
+def test_every_level(llama, kernel):
+    """The twelve layers take the four levels in turn."""
+    plain = load(llama, attn_implementation="sdpa" if kernel in OF_SDPA else kernel)
+    model = shard(plain, **at_levels(0, 1, 2, 3))
+
+    def backward(_):
+        attention.forwards.clear()
+        model(**batch(padded=kernel != "flash")).loss.backward()  # flash takes no mask
+
+    with using(kernel):
+        steps = train(model, backward)
+    assert all(f"  {level}, keeps" in str(fsdpc.explain(model)) for level in range(4))
+    # The three layers at level 3 run their attention again.
+    assert attention.forwards == ({kernel: 15} if kernel in FUSED else {})
+    assert_steady(steps, model)
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_ragged_lengths_compile_only_in_the_first_steps(llama, kernel):
+    """Some are multiples of 8, and they lie on both sides of Inductor's thresholds of size."""
+    model, lengths = shard(load(llama)), (781, 719, 1024, 391, 512, 150, 1500, 1023, 640)
+    with using(kernel):
+        steps = train(model, lambda n: model(**batch(lengths[n], padded=True)).loss.backward(), 9)
+    assert [step.compiles for step in steps[2:]] == [0] * 7
+    assert_no_stalls(steps[3:])

@@ -1,0 +1,82 @@
+"""What the planner learns from CUDA's caching allocator."""
+
+import pytest
+import torch
+from torch import nn
+
+import fsdpc
+from fsdpc.runtime.model.interceptor import model_state_for
+from tests.cuda.jobs import shard, train
+from tests.support.cuda.card import card
+
+MIB = 1 << 20
+
+
+def gibibyte():
+    with torch.device("cuda"):
+        return nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(16)))
+
+
+def accumulating(model, rows):
+    step = fsdpc.forward_backward(model, lambda model, x: model(x).sum())
+    return lambda _: step([torch.empty(count, 4096) for count in rows])
+
+
+@pytest.fixture(autouse=True)
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.mark.parametrize("rows", [(60, 60, 60, 64), (64, 60, 60, 60), (60, 64, 60, 60)], ids=str)
+def test_weights_kept_for_the_next_microbatch_are_not_foreign_memory(monkeypatch, rows):
+    """The largest microbatch is the one that is profiled."""
+    monkeypatch.setattr(card, "link_rate", 1e9)
+    model = shard(gibibyte(), memory_budget=2000 * MIB)
+    steps = train(model, accumulating(model, rows))
+    assert [step.gathered_bytes for step in steps[1:]] == [1024 * MIB] * 9
+    assert max(step.peak for step in steps) <= 2000 * MIB
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_nor_are_weights_that_the_script_keeps(frozen, after_backward):
+    model = gibibyte()
+    for layer in model:
+        layer.requires_grad_(not frozen or layer is model[0])
+        fsdpc.fully_shard(layer, reshard_after_forward=False)
+    fsdpc.fully_shard(model).set_reshard_after_backward(after_backward)
+    foreign = torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
+    cache = []
+
+    def backward(_):
+        model(torch.empty(64, 4096)).sum().backward()
+        cache.append(model_state_for(model).scheduler.latest.memory.other)
+
+    train(model, backward, steps=3)
+    # cuBLAS has a workspace of 32 MiB for each of two threads.
+    assert cache == [pytest.approx(foreign.nbytes + 64 * MIB, abs=8 * MIB)] * 3
+
+
+def make_the_allocator_retry():
+    """It finds the device full, empties its cache, and then has room."""
+    before = torch.cuda.memory_stats()["num_alloc_retries"]
+    torch.empty((card.capacity - card.used) // 4, dtype=torch.uint8, device="cuda")
+    torch.empty(card.capacity - card.used + MIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_stats()["num_alloc_retries"] == before + 1
+
+
+def test_the_budget_comes_back_after_a_retry_and_later_after_a_relapse(monkeypatch):
+    monkeypatch.setattr(card, "link_rate", 1e9)
+    model = shard(gibibyte())
+    accumulate = accumulating(model, (64, 64))
+
+    def backward(step):
+        if step in (3, 15):
+            make_the_allocator_retry()
+        accumulate(step)
+
+    sent = [s.gathered_bytes + s.reduced_bytes for s in train(model, backward, steps=50)]
+    lean = [step for step in range(1, 50) if sent[step] > 2048 * MIB]
+    assert lean == [*range(4, 12), *range(16, 48)]
