@@ -8,18 +8,27 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-_TESTS = {
-    "injected delays": "tests/runtime/test_runtime.py::test_random_delays_change_nothing",
-    "one rank": "tests/parity/test_training.py::test_one_rank",
-    "the peak": "tests/runtime/test_budget.py::test_budgets_hold_and_the_forecast_is_close",
-    "bf16": "tests/parity/test_training.py::test_mixed_precision",
-    "offload": "tests/api/test_fully_shard.py::test_offload",
-}
+ROOT = Path(__file__).parent.parent
+
+# What only a GPU can show of the values: Triton's kernels, cuBLAS's mixed products, attention.
+_KERNEL_TESTS = (
+    "parity/test_recompute.py::test_a_llama_under_inductor_with_each_level_and_the_chunked_loss",
+    "parity/test_chunked_loss.py::test_the_heads_gradient_in_16_bits_is_as_exact_as_a_dense_one",
+    "compiler/test_masks.py::test_one_graph_gives_torchs_values_for_every_length",
+)
+_STREAM_TESTS = (
+    "runtime/test_runtime.py::test_random_delays_change_nothing",
+    "parity/test_training.py::test_one_rank",
+    "runtime/test_budget.py::test_budgets_hold_and_the_forecast_is_close",
+    "parity/test_training.py::test_mixed_precision",
+    "api/test_fully_shard.py::test_offload",
+)
 
 
 @dataclass(frozen=True)
@@ -30,44 +39,45 @@ class Stage:
 
 
 def stages_for(gpus: int, folder: Path) -> list[Stage]:
-    """The tests' ranks use NCCL. Where they outnumber the GPUs, they share them."""
-    tests = Stage(", ".join(_TESTS), f"-m pytest -q -rfEs {' '.join(_TESTS.values())}", 1.8)
+    """The most valuable first. The tests' ranks use NCCL, and share GPUs if there are too few."""
 
-    def race(name: str, file: str, arguments: str) -> Stage:
+    def tests(name: str, paths: Sequence[str], share: float) -> Stage:
+        named = " ".join(f"tests/{path}" for path in paths)
+        return Stage(name, f"-m pytest -v -rfEs -p no:cacheprovider {named}", share)
+
+    def race(name: str, arguments: str, file: str = "race.json", share: float = 3) -> Stage:
         common = f"--contenders fsdp2 fsdpc --steps 5 --json {shlex.quote(str(folder / file))}"
-        return Stage(name, f"-m benchmarks.race {common} {arguments}", 1.2)
+        return Stage(name, f"-m benchmarks.race {common} {arguments}", share)
 
-    launch = f"-m torch.distributed.run --standalone --nproc-per-node {gpus} " * (gpus > 1)
-    layer = "8b" if gpus else "tiny"
-    copies = Stage(
-        "coalesced against packed", f"{launch}-m benchmarks.transports --workload {layer}", 0.4
-    )
     model = "--workload 1b --layers 8 --sequential"
     if gpus == 0:
-        return [
-            tests,
-            copies,
-            race("race on the CPU", "race.json", "--workload tiny --link loopback"),
+        races = [race("race on the CPU", "--workload tiny --link loopback")]
+    elif gpus == 1:
+        races = [
+            race("race as one of 8 ranks, with no transfers", f"{model} --fake-world 8"),
+            race("race with offload, over NCCL", f"{model} --offload --fused", "offload.json", 1.5),
         ]
-    if gpus == 1:
-        return [
-            tests,
-            copies,
-            race(
-                "race as one of 8 ranks, with no transfers", "race.json", f"{model} --fake-world 8"
-            ),
-            race("race with host offload, over NCCL", "offload.json", f"{model} --offload --fused"),
-        ]
-    return [tests, copies, race(f"race on {gpus} GPUs, over NCCL", "race.json", model)]
+    else:
+        races = [race(f"race on {gpus} GPUs, over NCCL", model)]
+    launch = f"-m torch.distributed.run --standalone --nproc-per-node {gpus} " * (gpus > 1)
+    transports = f"{launch}-m benchmarks.transports --workload {'8b' if gpus else 'tiny'}"
+    return [
+        tests("the values of the GPU's kernels", _KERNEL_TESTS, 3),
+        races[0],
+        tests("streams under delays, the peak, bf16 and offload", _STREAM_TESTS, 2.5),
+        *races[1:],
+        tests("start-up and exit under NCCL", ["runtime/cluster/test_nccl.py"], 1),
+        Stage("coalesced against packed", transports, 0.4),
+    ]
 
 
 def run_stage(stage: Stage, seconds: float, log: Path, device: str) -> str:
     """The outcome. A stage that overruns is killed, with all of its ranks."""
     command = [sys.executable, *shlex.split(stage.arguments)]
     environment = os.environ | {"FSDPC_TEST_DEVICE": device, "PYTHONUNBUFFERED": "1"}
-    with log.open("w") as file:
+    with log.open("a") as file:
         process = subprocess.Popen(
-            command, stdout=file, stderr=file, env=environment, start_new_session=True
+            command, stdout=file, stderr=file, cwd=ROOT, env=environment, start_new_session=True
         )
         try:
             return "FAILED" if process.wait(seconds) else "passed"
@@ -80,19 +90,23 @@ def run_stage(stage: Stage, seconds: float, log: Path, device: str) -> str:
 
 
 def check(stages: list[Stage], folder: Path, seconds: float, gpus: int) -> bool:
-    """The report is rewritten after each stage, so an interrupted check keeps what it found."""
+    """Each stage's output goes to log.txt as it comes, and the report is rewritten after each. So
+    an interrupted check keeps what it found.
+    """
     machine = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "no GPU: a rehearsal only"
     lines = ["# GPU check", "", f"{machine}; torch {torch.__version__}"]
-    deadline, passed = time.monotonic() + seconds, True
+    deadline, passed, log = time.monotonic() + seconds, True, folder / "log.txt"
+    log.write_text("")
     for index, stage in enumerate(stages):
         print(f"[{index + 1}/{len(stages)}] {stage.name}", flush=True)
-        began, log = time.monotonic(), folder / f"stage{index + 1}.log"
+        began, start = time.monotonic(), log.stat().st_size
         allowed = (deadline - began) * stage.share / sum(each.share for each in stages[index:])
         outcome = run_stage(stage, allowed, log, "cuda" if gpus else "cpu")
-        print(f"      {outcome}", flush=True)
         passed &= outcome == "passed"
-        lines += ["", f"## {stage.name}", "", f"{outcome} in {time.monotonic() - began:.0f} s"]
-        ending = log.read_text(errors="replace").splitlines()[-25:]
+        outcome += f" in {time.monotonic() - began:.0f} s"
+        print(f"      {outcome}", flush=True)
+        ending = log.read_bytes()[start:].decode(errors="replace").splitlines()[-25:]
+        lines += ["", f"## {stage.name}", "", outcome]
         lines += ["", "```", f"$ python {stage.arguments}", *ending, "```"]
         (folder / "report.md").write_text("\n".join(lines) + "\n")
     return passed
@@ -110,6 +124,7 @@ def main(argv: list[str]) -> int:
             f"torch {torch.__version__} sees no GPU. Install a CUDA build of torch, or add "
             "--rehearse to try the check on the CPU."
         )
+    args.out = args.out.resolve()  # the stages run in the project's folder
     args.out.mkdir(parents=True, exist_ok=True)
     passed = check(stages_for(gpus, args.out), args.out, args.minutes * 60, gpus)
     print(f"The report is {args.out / 'report.md'}")

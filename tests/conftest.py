@@ -20,9 +20,13 @@ def pytest_collection_modifyitems(config, items):
         if marker := item.get_closest_marker("sampled"):
             families.setdefault((item.nodeid.partition("[")[0], *marker.args), []).append(item)
     for (name, count), cases in families.items():
-        left_out.update(sweeps.share(cases, 0, 1, name)[count:])
+        left_out.update(set(cases) - set(sweeps.sample(cases, count, name)))
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"To run the same cases again, set FSDPC_SWEEPS={sweeps.SETTING}")
 
 
 @pytest.fixture(scope="session")

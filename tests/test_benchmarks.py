@@ -189,11 +189,14 @@ def test_the_gpu_check_reports_each_outcome(tmp_path) -> None:
 
 @pytest.mark.parametrize("gpus", [1, 8])
 def test_the_gpu_checks_commands_are_valid(gpus: int, tmp_path) -> None:
-    tests, _, *races = gpu_check.stages_for(gpus, tmp_path)
-    for file, name in re.findall(r"(tests/\S+)::(\w+)", tests.arguments):
-        assert f"def {name}(" in (Path(__file__).parent.parent / file).read_text()
-    for stage in races:
-        assert options.cluster_of(options.parse(stage.arguments.split()[2:]), gpus).device == "cuda"
+    commands = [stage.arguments for stage in gpu_check.stages_for(gpus, tmp_path)]
+    named = re.findall(r"(tests/\S+\.py)(?:::(\w+))?", " ".join(commands))
+    assert len(named) == 9
+    for file, name in named:
+        assert f"def {name}" in (gpu_check.ROOT / file).read_text()
+    races = [each.split()[2:] for each in commands if "benchmarks.race" in each]
+    devices = [options.cluster_of(options.parse(each), gpus).device for each in races]
+    assert devices == ["cuda"] * (2 if gpus == 1 else 1)
 
 
 def train_beside_one_process(name: str, workload: Workload, microbatches: int) -> None:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import sweeps
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("compiler", "passes", "runtime")
 NAMED_TUPLE = {"_replace", "_asdict", "_make"}
@@ -74,3 +76,12 @@ def test_the_wheel_holds_every_source_under_fsdpc(tmp_path):
     expected |= {f"fsdpc/{path.relative_to(ROOT)}" for path in assets}
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert "[torch_dynamo_backends]\nfsdpc = " in entry_points
+
+
+@pytest.mark.parametrize("count", [0.2, 2])
+def test_every_sampled_case_runs_at_some_commit(count):
+    samples = [sweeps.sample(range(6), count, "a test", seed) for seed in range(300)]
+    assert {case for each in samples for case in each} == set(range(6))
+    assert sum(map(len, samples)) == pytest.approx(300 * count, rel=0.25)
+    with pytest.raises(ValueError, match="never run"):
+        sweeps.sample(range(6), 0, "a test")

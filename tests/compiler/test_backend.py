@@ -187,7 +187,7 @@ def test_plain_python_is_one_rank_and_needs_no_import(tmp_path):
     assert [rows for rows, _ in launch(tmp_path)] == ["6"]
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 @pytest.mark.installed
 def test_torchrun_shards_even_with_dynamo_disabled(tmp_path):
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")

@@ -63,7 +63,7 @@ def vary_shapes():
     return static, symbolic, counts(pair)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_layers_traced_apart_share_a_region_and_sizes_stay_symbolic(ranks):
     for static, symbolic, later in ranks(2).run(vary_shapes):
         assert static == (11, 3)  # the first layer's input needs no gradient
@@ -116,7 +116,7 @@ def log_breaks(build):
     return messages
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_a_break_is_reported_once(ranks):
     (message,), others = ranks(2).run(log_breaks, models.broken)
     assert "graph breaks at" in message and "tests/support/models.py:" in message and not others

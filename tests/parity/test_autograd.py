@@ -92,7 +92,7 @@ def hugging_face_checkpointing():
     assert activations[1] < 0.6 * activations[0]  # most of what is left is RNG state
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_hugging_face_checkpointing_is_compiled_and_forecast(ranks):
     ranks(2).run(hugging_face_checkpointing)
 

@@ -442,7 +442,6 @@ def steady(kernels):
     torch.testing.assert_close(found, loss(pair.oracle(ids), labels))
 
 
-@pytest.mark.sampled(0)
 @pytest.mark.parametrize("kernels", [None, "inductor"])
 def test_a_steady_step_never_waits_for_the_device(ranks, kernels):
     ranks(2, "sim").run(steady, kernels)
@@ -521,3 +520,33 @@ def shrink():
 
 def test_a_shorter_batch_takes_no_more_memory(ranks):
     ranks(2).run(shrink)
+
+
+def errors_of_the_heads_gradients(head, dtype):
+    """Of the chunked loss and of a dense one, against fp64 from the same rounded values."""
+    torch.manual_seed(0)
+    ids = models.tokens(0, 32, 128, CLASSES)  # 32 chunks of 128 rows
+    names = ["matrix"] if head == "own" else ["head.weight", "head.bias"]
+
+    def gradients(model, exact=torch.float32):
+        # float16 needs the scale that a GradScaler would give it.
+        (flat(model(ids).to(exact), ids.roll(1)) * 256).backward()
+        found = (model.get_parameter(name).grad for name in names)
+        return [(each.full_tensor() if model is sharded else each).double() for each in found]
+
+    dense = Tiny(head, width=16).to(DEVICE, dtype)
+    sharded = shard(copy.deepcopy(dense), None)
+    expected = gradients(copy.deepcopy(dense).double(), torch.float64)
+    errors = [
+        [float((each - exact).norm() / exact.norm()) for each, exact in zip(found, expected)]  # noqa: B905
+        for found in (gradients(sharded), gradients(dense))
+    ]
+    assert "chunked with" in str(fsdpc.explain(sharded))
+    return errors
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("head", ["linear", "own"])
+def test_the_heads_gradient_in_16_bits_is_as_exact_as_a_dense_one(ranks, head, dtype):
+    [(chunked, dense)] = ranks(1).run(errors_of_the_heads_gradients, head, dtype)
+    assert chunked == pytest.approx(dense, rel=0.15)

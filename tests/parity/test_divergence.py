@@ -117,7 +117,7 @@ def recompile_on_one_rank():
     return pair.model_state.compiler.capture.regions.compiled
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_caches_are_warm_on_one_rank_only(ranks):
     warm, cold = ranks(2).run(recompile_on_one_rank)
     assert cold == 2 * warm

@@ -235,7 +235,7 @@ def resume(folder, ends, exactly):
             assert error <= limit, (name, plain, error)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_resuming_on_any_number_of_ranks(ranks, tmp_path):
     ends = ranks(2).run(save, str(tmp_path))[0]
     ranks(2).run(resume, str(tmp_path), ends, True)
@@ -366,6 +366,6 @@ def other_peoples():
     pair.train()
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_other_optimizers_are_right_or_refused(ranks):
     ranks(2).run(other_peoples)

@@ -233,6 +233,6 @@ def optimize(folder):
         step(model, ALL["8 bits"](model.parameters()), [0])
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_optimizers_match_one_process_and_resume(ranks, tmp_path):
     ranks(4).run(optimize, tmp_path)

@@ -86,7 +86,7 @@ def llama(kernels, depth=3, **options):
     return regions.graphs, regions.compiled
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_a_llama_under_tensor_parallelism_compiles_its_layers_once(ranks):
     assert ranks(4).run(llama, "eager", 4, memory_budget="min") == ranks(4).run(
         llama, "inductor", 2
@@ -127,7 +127,7 @@ def test_transformers_own_plans(ranks, family):
     ranks(4).run(split_by_transformers, family, None)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_layers_under_transformers_plan_compile_once(ranks):
     first, *others = ranks(4).run(split_by_transformers, "llama", "eager")[0]
     assert first and others == [first] * 2, others
@@ -220,7 +220,7 @@ def named_axes(sizes, dims):
     return list(model.blocks[0].up.weight.to_local().shape)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 @needs_dims
 def test_dp_mesh_dims(ranks):
     for sizes, dims, rows in (
@@ -255,6 +255,7 @@ def edges():
         with torch.no_grad():
             param.copy_(new := -values.flatten()[: param.numel()].view(param.shape))
             assert torch.equal(param.full_tensor(), new)
+            assert torch.equal((2 * param).full_tensor(), 2 * new)
 
     split_experts(model := Stack(Experts).to(DEVICE), mesh_of(ep=4))
     with pytest.raises(ValueError, match="give every rank as many"):

@@ -161,7 +161,7 @@ def without_adapter(kernels):
     Pair(lora, kernels=kernels).train(body, steps=4)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 @both_paths
 def test_a_reference_pass_with_the_adapter_disabled(ranks, kernels):
     ranks(2).run(without_adapter, kernels)

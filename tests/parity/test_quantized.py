@@ -262,7 +262,7 @@ def trainer_with_qlora(folder):
         assert found < base().train()(input_ids=ids, labels=ids).loss - 0.02
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_a_trainer_tunes_a_four_bit_llama_and_saves_its_adapters(ranks, tmp_path):
     pytest.importorskip("trl")
     llama(2, hidden_size=64, intermediate_size=64)[0].save_pretrained(tmp_path / "base")

@@ -178,9 +178,29 @@ def test_each_level_on_the_simulated_accelerator(ranks, case):
     ranks(2, "sim").run(train_at_each_level, case)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_each_level_with_inductor_and_changing_shapes(ranks):
     ranks(2).run(train_at_each_level, "changing shapes", "inductor", timeout=400)
+
+
+def train_a_llama_by_default():
+    def build():
+        def loss(model, seed):
+            ids = models.tokens(seed, 3, 100, 301)
+            return model(input_ids=ids, labels=ids).loss
+
+        return models.llama(vocab_size=301)[0], loss
+
+    pair = Pair(build, kernels="inductor", **at_levels(1, 2, 3)).train()
+    with replays() as seen:
+        pair.train(steps=1)
+    assert set(seen) == {f"model.layers.{index}" for index in range(3)}
+    assert "chunked with" in str(fsdpc.explain(pair.model))
+
+
+def test_a_llama_under_inductor_with_each_level_and_the_chunked_loss(ranks):
+    """The defaults, so every run of CI has it."""
+    ranks(2).run(train_a_llama_by_default, timeout=400)
 
 
 def inductor_dropout():
@@ -195,7 +215,7 @@ def inductor_dropout():
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_inductors_dropout_is_replayed(ranks):
     ranks(1).run(inductor_dropout, timeout=400)
 

@@ -107,7 +107,7 @@ def adapt_experts(form):
     adapted_experts(form, "eager").train()
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 @both_forms
 def test_lora_on_fused_experts(ranks, form):
     ranks(2).run(adapt_experts, form)

@@ -23,7 +23,7 @@ def test_matches_one_process(ranks, size, build):
     assert min(ranks(size).run(train, build, memory_budget=budget)) > 0
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("size", [2, 3])
 def test_llama_with_inductor(ranks, size):
     # The embedding, the layer, the head and the loss.

@@ -13,9 +13,9 @@ from torch.profiler import ProfilerActivity, profile
 import fsdpc
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from tests.runtime.test_runtime import small_sgd, wide
-from tests.support import models
+from tests.support import models, sim
 from tests.support.oracle import Pair, shard, traffic
-from tests.support.ranks import DEVICE, Ranks
+from tests.support.ranks import DEVICE, PLATFORM, Ranks
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,13 @@ def allocator_peak(found):
         torch.cuda.reset_peak_memory_stats()
         yield
         found.append(torch.cuda.max_memory_allocated())
+        return
+    if PLATFORM == "sim":
+        # torch's profiler would also count the simulator's own copies of each collective's tensors.
+        before = sim.gpu.memory_allocated()
+        sim.gpu.reset_peak_memory_stats()
+        yield
+        found.append(sim.gpu.max_memory_allocated() - before)
         return
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         yield
@@ -84,7 +91,7 @@ def test_budgets_hold_and_the_forecast_is_close(ranks, microbatches):
             assert forecast == pytest.approx(peak, rel=0.1)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_the_peak_does_not_grow_with_the_count(ranks):
     few, many = (ranks(2).run(measured, "auto", count, (64,) * 3)[0][0] for count in (3, 12))
     assert many <= 1.1 * few  # the two plans may differ by a layer in flight
@@ -102,7 +109,7 @@ def outgrow():
     assert max(peak, forecast) <= budget < unbounded, (peak, forecast, roomy, lean, unbounded)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_a_longer_batch_on_one_rank_moves_all_to_a_leaner_plan(ranks):
     ranks(2).run(outgrow)
 

@@ -27,7 +27,7 @@ from tests.runtime.test_out_of_step import out_of_step
 from tests.runtime.test_resident import by_hand, evaluate, held
 from tests.support import models, sim
 from tests.support.oracle import Pair, sgd, shard, traffic, whole
-from tests.support.ranks import DEVICE
+from tests.support.ranks import DEVICE, PLATFORM
 
 EARLY = 4  # weights
 
@@ -89,6 +89,21 @@ def train(case):
 @pytest.mark.parametrize("case", ["compile", "fully_shard"])
 def test_the_first_gathers_move_into_the_step(ranks, case):
     ranks(2).run(train, case)
+
+
+def train_with_the_real_pass():
+    pair = Pair(models.mlp, ADAMW, kernels=None, passes=[("bucket", hidden_by_optimizer)])
+    pair.train(steps=4)
+    assert "gather early" in str(fsdpc.explain(pair.model))
+    for _ in range(2):  # the check's to_local() has the copies compared by value once
+        in_forward, in_step = gathers_in(pair.backward), gathers_in(pair.step)
+    assert in_step and in_forward.count(in_step[0]) == 0
+    pair.check()
+
+
+@pytest.mark.parametrize("platform", [PLATFORM, "sim"])
+def test_the_pass_itself_chooses_gathers_that_train_right(ranks, platform):
+    ranks(2, platform).run(train_with_the_real_pass)
 
 
 def train_steadily():

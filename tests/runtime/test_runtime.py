@@ -213,7 +213,7 @@ def test_reshard_frees_views_and_casts(ranks, kernels, autocast):
     ranks(2).run(reshard_frees, kernels, autocast)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(0.2)
 def test_reshard_frees_casts_with_inductor(ranks):
     ranks(1).run(reshard_frees, "inductor", True)
 
