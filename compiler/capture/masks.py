@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 _ALIGNMENT = 8
@@ -34,6 +35,10 @@ def _has_ragged_rows(mask: Any) -> bool:
 
 def _aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The result is additive and has its final dtype, since any conversion would pack the rows."""
+    shape = mask.shape
+    # What the script has only expanded is not copied, unless each element gets a gradient.
+    for dim in range(0 if mask.requires_grad else mask.dim() - 1):
+        mask = mask.narrow(dim, 0, 1) if statically_known_true(mask.stride(dim) == 0) else mask
     if torch.is_autocast_enabled(mask.device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(mask.device.type)
         mask = mask.to(dtype) if mask.is_floating_point() else mask
@@ -43,4 +48,4 @@ def _aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
     # Some padding is always there, or torch would guard on whether the result is contiguous.
     width = (length // _ALIGNMENT + 1) * _ALIGNMENT
     padded = functional.pad(mask, (0, width - length)).contiguous()
-    return padded.as_strided(mask.shape, padded.stride())
+    return padded.as_strided(mask.shape, padded.stride()).expand(shape)

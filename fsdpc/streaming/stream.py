@@ -9,7 +9,8 @@ A consumer may ask for the next tensor on any CUDA stream, and read it on any ot
 between, as vLLM's senders do. So a tensor is handed over only once the host has seen it finished.
 And a bucket's tensors stay allocated until the host has waited for the whole device, which it does
 once for each bucket, before it allocates anything. The next bucket's gather still runs beside the
-consumer.
+consumer. A tensor that the consumer keeps for longer is as safe as one that it had allocated on the
+stream on which it asked.
 """
 
 from __future__ import annotations
@@ -130,6 +131,7 @@ class _Stream:
                 with self.on_first_stream():
                     self._finish_bucket()
                 for index in range(len(self.handed)):
+                    self.platform.lend_to_stream(self.handed[index][1])
                     yield from self._hand_over(self.handed[index])
         finally:
             self.leave()

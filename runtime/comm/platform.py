@@ -67,6 +67,9 @@ class Platform:
         """Makes blocks that run on the present stream, whichever one is current by then."""
         return contextlib.nullcontext
 
+    def lend_to_stream(self, tensor: Tensor) -> None:
+        """Once freed, its memory is not reused before the current stream has finished with it."""
+
     def finish_stream(self) -> None:
         """The host waits for what the current stream has been given."""
 
@@ -134,6 +137,9 @@ class CudaPlatform(Platform):
 
     def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(self.cuda.stream, self.cuda.current_stream(self.device))
+
+    def lend_to_stream(self, tensor: Tensor) -> None:
+        tensor.record_stream(self.cuda.current_stream(self.device))
 
     def finish_stream(self) -> None:
         self.cuda.current_stream(self.device).synchronize()

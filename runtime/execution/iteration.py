@@ -393,7 +393,7 @@ class Iteration:
             self.finish_trace()
             if self.profiled is not None:
                 reports.append(Report(memory=cache.planner.resident(self.profiled)))
-            if not shortage and cache.memory_cap.count_calm_step():
+            if not shortage and cache.memory_cap.may_lift():
                 reports.append(Report(is_calm=True))
             reports += self.reports
             self.reports, self.plan_cache, self.profiled = [], None, None

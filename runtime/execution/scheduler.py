@@ -75,7 +75,7 @@ class Scheduler:
         self.params, self.coordinator, self.planner = params, coordinator, planner
         self.plan_caches: dict[str, PlanCache] = {}
         self.latest: PlanCache | None = None  # of training, once there has been any
-        self.memory_cap = MemoryCap()
+        self.memory_cap = MemoryCap(coordinator.steps)
         # The latest training call's residents, and its room for others.
         self.training: tuple[frozenset[Weight], int] | None = None
         # The first training call after an optimizer's step, and its number of microbatches. The
@@ -298,15 +298,14 @@ class Scheduler:
 
     def _lower_cap(self, cache: PlanCache, shortage: Shortage) -> None:
         budget = cache.plan(cache.key).leaner_budget() if cache.trace else None
-        if budget is None or budget >= self.memory_cap.bytes:
+        if not self.memory_cap.lower(budget, shortage):
             return
-        self.memory_cap.lower(budget, shortage)
         self._drop_all_plans("A rank ran short of memory.")
         if self.coordinator.peers.channel.rank == 0:
             steps = f" for {self.memory_cap.patience} steps" * (shortage is Shortage.RETRIED)
             logger.warning(
                 "fsdpc: a rank ran short of memory, so all ranks move to a leaner plan, "
-                f"of at most {budget / 2**30:.3g} GiB{steps}."
+                f"of at most {self.memory_cap.bytes / 2**30:.3g} GiB{steps}."
             )
 
     def _drop_all_plans(self, why: str) -> None:

@@ -179,9 +179,8 @@ def _hidden_error(coordinator: Coordinator[P]) -> BaseException | None:
     if (cause := coordinator.backlog.cause) is not None:
         return torch.OutOfMemoryError(cause)
     # The device is still busy with a forward that has just ended. Its backward reads the answers.
-    if any(iteration.awaits_backward() for iteration in coordinator.scopes[-1].iterations):
-        return None
-    return coordinator.comparisons.first_error()
+    awaits = any(iteration.awaits_backward() for iteration in coordinator.scopes[-1].iterations)
+    return coordinator.comparisons.first_error(but_latest=awaits)
 
 
 def _reduce_leftovers(coordinator: Coordinator[P]) -> None:

@@ -12,6 +12,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from fsdpc.runtime import compat
 from fsdpc.runtime.loss.head import Head, exact_dtype
 
 _ALIGNMENT_BYTES = 16
@@ -88,7 +89,15 @@ class WeightGradient:
 def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
     if left.dtype == total.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+    elif _has_mixed_product(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
-    else:  # only cuBLAS multiplies in 16 bits into 32, and for bfloat16 only from Ampere on
+    else:
         torch.addmm(total, left.to(total.dtype), right.to(total.dtype), beta=beta, out=total)
+
+
+def _has_mixed_product(device: torch.device) -> bool:
+    """Only cuBLAS multiplies in 16 bits into 32, and for bfloat16 only from Ampere on."""
+    # Before torch 2.14, `FlopCounterMode` raises for such a product.
+    if device.type != "cuda" or compat.has_dispatch_modes():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -252,7 +252,9 @@ class ModelState:
         return self.link_costs is not None
 
     def resident(self, profiler: Profiler | None = None) -> Resident:
-        coordinator, copies = self.coordinator, unsharded_storages()
+        coordinator = self.coordinator
+        # What the script retains is counted only by a plan of the same model.
+        copies = unsharded_storages(retained=set(self.weights if profiler is not None else ()))
         # Plans count these apart: unsharded copies, what other calls hold at their loss, a
         # reduction that the script left in flight, and this call's activations.
         waiting = [each for each in coordinator.at_loss if each.params is not self.params]

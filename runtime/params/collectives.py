@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Self
 
 import torch
@@ -213,9 +213,13 @@ class Gather(Collective):
 _gathers: weakref.WeakSet[Gather] = weakref.WeakSet()
 
 
-def unsharded_storages() -> dict[int, int]:
-    """The bytes of every unsharded copy in this process, by the id of its storage."""
-    storages = [each.untyped_storage() for g in list(_gathers) for each in g.tensors.values()]
+def unsharded_storages(retained: Container[Weight]) -> dict[int, int]:
+    """The bytes of the unsharded copies in this process, by the id of their storage.
+
+    Of the copies that the script retains, only those of the weights in `retained` are there.
+    """
+    copies = [each for gather in list(_gathers) for each in gather.tensors.items()]
+    storages = [copy.untyped_storage() for w, copy in copies if not w.retained or w in retained]
     return {compat.id_of_storage(each): each.nbytes() for each in storages}
 
 

@@ -48,11 +48,11 @@ class Comparisons:
         self.sent.append(([(layer, weight) for layer, weight, _ in self.started], on_host, copied))
         self.started = []
 
-    def first_error(self) -> RuntimeError | None:
-        """Waits for all answers. After a backward they have long arrived."""
+    def first_error(self, but_latest: bool) -> RuntimeError | None:
+        """Waits for the answers, perhaps but the latest. After a backward all have long arrived."""
         self.send()
         errors = []
-        while self.sent:
+        while len(self.sent) > but_latest:
             compared, flags, copied = self.sent.popleft()
             copied.synchronize()
             pairs = zip(compared, flags.tolist(), strict=True)

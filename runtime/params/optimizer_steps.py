@@ -26,9 +26,11 @@ class OptimizerSteps:
     def __init__(self) -> None:
         # An optimizer has no name that ranks share, so a step is known by the weights it changed.
         self.taken: Counter[tuple[int, ...]] = Counter()
+        self.total = 0  # with those that have been compared
 
     def note(self, changed: Iterable[Weight]) -> None:
         self.taken[tuple(sorted(weight.id for weight in changed))] += 1
+        self.total += 1
 
     def digest(self) -> int:
         return zlib.crc32(repr(sorted(self.taken.items())).encode()) if self.taken else 0

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import enum
 
+from fsdpc.runtime.params.optimizer_steps import OptimizerSteps
+
 _NO_CAP = 1 << 62
 _FIRST_PATIENCE, _BACK_OFF = 8, 4
 
@@ -23,28 +25,35 @@ class Shortage(enum.IntEnum):
 
 
 class MemoryCap:
-    """`bytes` changes only with reports that all ranks see. Each rank counts calm steps itself."""
+    """`bytes` changes only with reports that all ranks see.
 
-    def __init__(self) -> None:
+    Time is counted in optimizer steps. Calls would not do: the tokens of one `generate` would lift
+    the cap before any training step had tried it.
+    """
+
+    def __init__(self, steps: OptimizerSteps) -> None:
+        self.steps = steps
         self.bytes = self.lasting = _NO_CAP
         self.patience = _FIRST_PATIENCE
-        self.calm_steps: int | None = None  # since the cap last changed, if it ever has
+        self.since: int | None = None  # the step of the latest shortage or lift
 
-    def lower(self, budget: int, shortage: Shortage) -> None:
-        if self.bytes == self.lasting and self.calm_steps is not None:
+    def lower(self, budget: int | None, shortage: Shortage) -> bool:
+        """`budget` is that of a leaner plan, if there is one. True if the cap has moved."""
+        if self.bytes == self.lasting and self.since is not None:
             # A shortage soon after the cap was lifted shows that the larger plan is the cause.
-            is_relapse = self.calm_steps < self.patience
-            self.patience = self.patience * _BACK_OFF if is_relapse else _FIRST_PATIENCE
-        self.bytes, self.calm_steps = budget, 0
+            self.patience = _FIRST_PATIENCE if self._is_calm() else self.patience * _BACK_OFF
+        before, self.bytes = self.bytes, min(self.bytes, budget or _NO_CAP)
+        if self.bytes < _NO_CAP:
+            self.since = self.steps.total
         if shortage is Shortage.FAILED:
-            self.lasting = budget
+            self.lasting = self.bytes
+        return self.bytes < before
 
-    def count_calm_step(self) -> bool:
-        """True if it is time to lift the cap."""
-        if self.calm_steps is None:
-            return False
-        self.calm_steps += 1
-        return self.bytes < self.lasting and self.calm_steps >= self.patience
+    def may_lift(self) -> bool:
+        return self.bytes < self.lasting and self._is_calm()
 
     def lift(self) -> None:
-        self.bytes, self.calm_steps = self.lasting, 0
+        self.bytes, self.since = self.lasting, self.steps.total
+
+    def _is_calm(self) -> bool:
+        return self.since is not None and self.steps.total - self.since >= self.patience

@@ -226,6 +226,21 @@ def test_a_consumer_may_read_on_any_stream(ranks, asks_there):
     ranks(2, "sim").run(small_buckets, read_on_other_streams, asks_there)
 
 
+def pack_at_the_end():
+    from tests.support.sim import gpu
+
+    pair = Pair(models.mlp, kernels=None).train()
+    with gpu.stream(gpu.Stream()):
+        packed = torch.cat([each.flatten() for _, each in fsdpc.stream_weights(pair.model)])
+    gpu.synchronize()
+    expected = torch.cat([each.flatten() for each in pair.oracle.state_dict().values()])
+    torch.testing.assert_close(packed, expected)
+
+
+def test_a_consumer_may_read_on_its_stream_after_the_last_tensor(ranks):
+    ranks(2, "sim").run(small_buckets, pack_at_the_end)
+
+
 def run_out_of_memory():
     from tests.support import sim
 

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
+from fsdpc.compiler.capture import masks
 from fsdpc.compiler.capture.masks import attention_with_aligned_mask
 from fsdpc.runtime import compat
 from tests.support.ranks import DEVICE
@@ -12,6 +13,7 @@ from tests.support.ranks import DEVICE
 MASKS = {
     "boolean": lambda n: (torch.rand(2, 1, n, n) < 0.5) | torch.eye(n, dtype=torch.bool),
     "keys alone": lambda n: (torch.arange(n) < n - 2).expand(2, 1, 1, n),
+    "expanded": lambda n: torch.randn(2, 1, 1, n).expand(2, 3, n, n),
     "matrix": lambda n: torch.randn(n, n),
     "learned": lambda n: torch.randn(1, 3, n, n, requires_grad=True),
     "an empty row": lambda n: torch.ones(n, n, dtype=torch.bool).tril(-1),
@@ -41,3 +43,8 @@ def test_one_graph_gives_torchs_values_for_every_length(kind, autocast):
         torch.testing.assert_close(*results, **dict(atol=0.05, rtol=0.05) if autocast else {})
     (graph,) = backend.graphs
     assert attention_with_aligned_mask in [node.target for node in graph.graph.nodes]
+
+
+def test_an_expanded_mask_is_not_written_out():
+    padded = masks._aligned(torch.randn(2, 1, 1, 13).expand(2, 16, 13, 13), torch.float32)
+    assert padded.shape == (2, 16, 13, 13) and padded.untyped_storage().nbytes() == 2 * 16 * 4

@@ -58,6 +58,15 @@ def test_nor_are_weights_that_the_script_keeps(frozen, after_backward):
     assert cache == [pytest.approx(foreign.nbytes + 64 * MIB, abs=8 * MIB)] * 3
 
 
+def test_but_the_weights_that_it_keeps_of_another_model_are():
+    reference = fsdpc.fully_shard(gibibyte().requires_grad_(False))
+    reference.unshard()
+    model = shard(gibibyte())
+    train(model, lambda _: model(torch.empty(64, 4096)).sum().backward(), steps=3)
+    other = model_state_for(model).scheduler.latest.memory.other
+    assert other == pytest.approx((1024 + 128 + 64) * MIB, abs=8 * MIB)
+
+
 def make_the_allocator_retry():
     """It finds the device full, empties its cache, and then has room."""
     before = torch.cuda.memory_stats()["num_alloc_retries"]
@@ -70,13 +79,18 @@ def make_the_allocator_retry():
 def test_the_budget_comes_back_after_a_retry_and_later_after_a_relapse(monkeypatch):
     monkeypatch.setattr(card, "link_rate", 1e9)
     model = shard(gibibyte())
-    accumulate = accumulating(model, (64, 64))
+    accumulate, sent = accumulating(model, (64, 64)), []
 
     def backward(step):
         if step in (3, 15):
             make_the_allocator_retry()
+        before = card.gathered_bytes + card.reduced_bytes
         accumulate(step)
+        sent.append(card.gathered_bytes + card.reduced_bytes - before)
+        with torch.no_grad():  # a rollout, whose calls are no steps
+            for _ in range(10 * (step == 4)):
+                model(torch.empty(1, 4096))
 
-    sent = [s.gathered_bytes + s.reduced_bytes for s in train(model, backward, steps=50)]
-    lean = [step for step in range(1, 50) if sent[step] > 2048 * MIB]
+    train(model, backward, steps=50)
+    lean = [step for step in range(2, 50) if sent[step] > 2048 * MIB]
     assert lean == [*range(4, 12), *range(16, 48)]

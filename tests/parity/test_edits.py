@@ -370,6 +370,8 @@ def merge_late_on_an_accelerator():
         pair.loss(pair.model, 0)
         with mock.patch.object(layer, "merges", True), pytest.raises(RuntimeError, match=message):
             pair.loss(pair.model, 0)
+    with mock.patch.object(layer, "merges", True), pytest.raises(RuntimeError, match=message):
+        pair.loss(pair.model, 0), pair.loss(pair.model, 0)  # a forward whose backward never comes
     pair.train()
 
 

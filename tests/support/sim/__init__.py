@@ -23,6 +23,7 @@ def _install():
     PLATFORMS["cpu"] = functools.partial(SimulatedPlatform, cuda=gpu)
     patches.run_backward_on_a_thread(gpu)
     patches.watch_host_reads(kernels)
+    patches.watch_record_stream(gpu.memory)
     patches.watch_inductor(kernels)
 
 

@@ -39,6 +39,7 @@ class Block:
         # Until the owner gets this far, the memory may still be in its previous use.
         self.born = owner.tick() if kind is Kind.DEVICE else 0
         self.accesses = {}  # to the operation's number on its stream, and its place
+        self.recorded = set()  # the streams that the allocator waits for, by `record_stream`
 
 
 def _extent(tensor):
@@ -94,7 +95,8 @@ class Memory:
             return  # torch keeps pinned memory until the copies that use it are done
         for access, (count, place) in block.accesses.items():
             clocks = (block.owner.clock, self.host.clock)
-            if not any(clock.covers(access.stream, count) for clock in clocks):
+            is_over = any(clock.covers(access.stream, count) for clock in clocks)
+            if not is_over and access.stream not in block.recorded:
                 self.hazards.add(
                     "a buffer freed while another stream uses it",
                     access.describe(place),

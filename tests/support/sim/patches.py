@@ -90,6 +90,15 @@ def watch_host_reads(kernels):
         setattr(torch.Tensor, name, watched(name))
 
 
+def watch_record_stream(memory):
+    @untraced
+    def record_stream(tensor, stream):
+        if (block := memory.find(tensor)) is not None:
+            block.recorded.add(stream)
+
+    torch.Tensor.record_stream = record_stream
+
+
 def watch_inductor(kernels):
     """Its kernels bypass the dispatcher, so a compiled graph counts as one op on its inputs."""
     stock = CompiledFxGraph.__call__
