@@ -41,6 +41,8 @@ _NEEDED = """
     torch.utils._pytree:tree_leaves torch.utils._pytree:tree_map torch._dynamo.types:FrameAction
     torch.distributed.tensor._dtensor_spec:DTensorSpec
     torch:ops.aten._to_copy.default torch:ops.aten._unsafe_view.default
+    torch:ops.aten._unsafe_index_put.default
+    torch:ops.aten._unsafe_masked_index_put_accumulate.default
     torch._C:_DisableAutocast torch._C:_len_torch_function_stack torch.autograd:_get_sequence_nr
     torch:ops.aten._log_softmax.default torch.distributed.tensor.placement_types:_StridedShard
     torch.distributed._functional_collectives:AsyncCollectiveTensor
