@@ -118,6 +118,26 @@ def customised(edits: Sequence[Any], source: str) -> tuple[Pass, ...]:
     return (*passes, *added.get(None, ()), verify)
 
 
+@functools.cache
+def _all_needs(name: str) -> tuple[str, ...]:
+    """The passes that a built-in one declares in `needs`, and those that they need in turn."""
+    direct = getattr(BY_NAME.get(name), "needs", ())
+    return tuple(dict.fromkeys(each for need in direct for each in (*_all_needs(need), need)))
+
+
+def check_order(names: Sequence[str], step: Step) -> None:
+    """A pass may run without one that it needs, as when the user leaves that out, but never ahead
+    of it. It would find nothing to do, or leave the other's ops where they should not be.
+    """
+    waiting = pending(step)
+    for index, name in enumerate(names):
+        for need in (each for each in _all_needs(name) if each not in names[:index]):
+            is_due = need in waiting and need in getattr(BY_NAME[name], "needs", ())
+            if need in names[index:] or is_due:
+                message = f"{name} needs what {need} gives. Run {need} before it."
+                raise InvalidIR(message, "precondition", step.location)
+
+
 def run_passes(
     step: Step,
     passes: Sequence[Pass] = PIPELINE,

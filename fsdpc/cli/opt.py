@@ -16,8 +16,18 @@ from fsdpc.passes.analysis.verify import Verify
 from fsdpc.passes.ir.errors import InvalidIR, PassError
 from fsdpc.passes.ir.source import Source, place_of
 from fsdpc.passes.ir.structure import pending
-from fsdpc.passes.pipeline import BY_NAME, PIPELINE, Pass, blame, run_passes, user_pass
+from fsdpc.passes.pipeline import (
+    BY_NAME,
+    PIPELINE,
+    Pass,
+    blame,
+    check_order,
+    pass_name,
+    run_passes,
+    user_pass,
+)
 from fsdpc.passes.planner.forecast import MemoryBudgetError
+from fsdpc.passes.upgrade import upgrade
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _transform(text: str, passes: list[Pass], args: argparse.Namespace) -> str:
     source = Source(text)
+    upgrade(source.step)
+    check_order(list(map(pass_name, passes)), source.step)
     try:
         step = run_passes(source.step, passes)
     except MemoryBudgetError as error:

@@ -25,7 +25,7 @@ class Memory(Observer):
         self.unsent: dict[WeightOp, int] = {}  # bytes of each weight's local gradient
         self.sending: dict[Flight, int] = {}
         self.delivered: set[Value] = set()
-        self.staged = self.arrived = 0  # copies of offloaded shards: all, and those awaited
+        self.arrived = 0  # bytes of offloaded shards' copies, which the next site frees
         losses = (round(costs.at_size(op.live)) for op in step.find(dialect.LossOp))
         freed = sum(map(costs.freed_by, step.find(dialect.ForwardOp, step.body)))
         self.other_calls = costs.other_calls * max(max(losses, default=0) - freed, 0)
@@ -60,7 +60,7 @@ class Memory(Observer):
         self.dropped += self.costs.freed_by(op) if isinstance(op, dialect.ForwardOp) else 0
         self.live[ACTIVATIONS] = self.activations(op.live)
         self.live[WEIGHTS] -= self.arrived
-        self.staged, self.arrived = self.staged - self.arrived, 0
+        self.arrived = 0
         self.add_gradients(op.writes)
 
     def add_gradients(self, shards: Iterable[Value], accumulated: bool = False) -> None:
@@ -85,7 +85,6 @@ class Memory(Observer):
             self.live[WEIGHTS] -= size.unsharded * flight.early
             self.live[WEIGHTS] += size.unsharded + size.staged
             self.live[BUFFERS] += size.gather_buffer
-            self.staged += size.staged
         elif isinstance(flight.op, ReduceScatterOp):
             self.sending[flight] = self.take_gradients(flight.shard) + size.sent
             self.live[UNSENT] += size.sent

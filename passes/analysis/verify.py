@@ -1,9 +1,10 @@
 """Checks a finished module by running it abstractly. It shares no logic with the planner."""
 
+import functools
 from dataclasses import dataclass
 
 from fsdpc.passes.analysis.interpreter import Flight, Observer, interpret
-from fsdpc.passes.analysis.memory import ACTIVATIONS, OPTIMIZER_STEP, Memory
+from fsdpc.passes.analysis.memory import Memory
 from fsdpc.passes.ir import dialect
 from fsdpc.passes.ir.costs import Costs, Forecast
 from fsdpc.passes.ir.dialect import AllGatherOp, ReduceScatterOp, SiteOp, name_of, settings_of
@@ -38,39 +39,38 @@ class Verify:
     """
 
     so_far: bool = False
+    with_budget: bool = True
 
     def __call__(self, step: Step) -> None:
         step.reload()
         check_structure(step)
         costs, waiting = Costs.of(step), pending(step) if self.so_far else []
-        least = len(step.segments()) - 1
-        for count in range(max(least, 1), least + _MOST_TRIPS + 1):
-            observers: list[Observer] = [_Rules(step, costs, count, waiting)]
-            # A plan for one microbatch is right for more, but a second finds the first's gradients.
-            if not waiting and (count == 1 or costs.microbatches > 1):
-                observers.append(Memory(step, costs, _Budget(step, costs).check))
-            interpret(step, count, *observers)
+        budgeted = budgeted_counts(step, costs) if self.with_budget and not waiting else []
+        check = functools.partial(_check_budget, limit_of(step, costs))
+        for count in _counts(step):
+            memory = [Memory(step, costs, check)] if count in budgeted else []
+            interpret(step, count, _Rules(step, costs, count, waiting), *memory)
 
 
-class _Budget:
-    def __init__(self, step: Step, costs: Costs) -> None:
-        self.limit = Forecast.of(step).budget if Forecast.is_on(step) else costs.budget
-        if costs.goal == "bytes":
-            self.limit = min(self.limit, costs.budget)
-        # The first release wrote no such field. It counted less, and its dumps must still verify.
-        self.is_old = "lost_seconds_per_byte" not in step.get(Costs.ATTRIBUTE)
+def _counts(step: Step) -> range:
+    least = len(step.segments()) - 1
+    return range(max(least, 1), least + _MOST_TRIPS + 1)
 
-    def check(self, op: Op, memory: Memory) -> None:
-        live = sum(memory.live.values())
-        if self.is_old and not memory.live[OPTIMIZER_STEP]:
-            if not isinstance(op, (SiteOp, dialect.Collective)):
-                return
-            live -= memory.staged
-            if isinstance(op, SiteOp):  # its own peak, even if more was live before it
-                live += memory.peak_of(op) - memory.live[ACTIVATIONS]
-        if live > self.limit:
-            sizes = f"{live} bytes ({show_bytes(live)}) are live, over the budget of {self.limit}"
-            raise BrokenRule("budget", op, f"runs while {sizes}")
+
+def budgeted_counts(step: Step, costs: Costs) -> list[int]:
+    """A plan for one microbatch is right for more, but a second finds the first's gradients."""
+    return [count for count in _counts(step) if count == 1 or costs.microbatches > 1]
+
+
+def limit_of(step: Step, costs: Costs) -> int:
+    limit = Forecast.of(step).budget if Forecast.is_on(step) else costs.budget
+    return min(limit, costs.budget) if costs.goal == "bytes" else limit
+
+
+def _check_budget(limit: int, op: Op, memory: Memory) -> None:
+    if (live := sum(memory.live.values())) > limit:
+        sizes = f"{live} bytes ({show_bytes(live)}) are live, over the budget of {limit}"
+        raise BrokenRule("budget", op, f"runs while {sizes}")
 
 
 def _check_exact(op: Op, shard: Value, is_reused: object) -> None:

@@ -112,10 +112,6 @@ class Costs(Record, Link):
     other_calls: Count = 0  # forwards whose activations are alive throughout
 
     links: Annotated[tuple[Link, ...], list_of(kind_of(dict))] = ()  # from link 1 on
-    # Buffers held through the whole step, as a multiple of the largest bucket. Only old dumps
-    # have them: a weight now declares its own, which live as long as its collective.
-    gather_scratch: Amount = 0.0
-    reduce_scratch: Amount = 0.0
 
     shards: Count = 0
     gradients: Count = 0  # `.grad` that exists before the step; 0 if it is None
@@ -177,11 +173,7 @@ class Costs(Record, Link):
 
     def lasting_buffers(self, gathered: Collection[Value], reduced: Collection[Value]) -> int:
         """Bytes that the collectives of these shards hold through the whole step."""
-        largest = max((self.sizes(shard).unsharded for shard in gathered), default=0)
-        total = int(self.gather_scratch * largest)
-        largest = max((self.sizes(shard).accumulated for shard in reduced), default=0)
-        total += int(self.reduce_scratch * largest)
-        total += max(map(_fill_buffer, gathered), default=0)
+        total = max(map(_fill_buffer, gathered), default=0)
         for shard in {*gathered, *reduced}:
             size, settings = self.sizes(shard), settings_of(shard)
             total += size.unsharded // settings.reshard_to if settings.reshard_to else 0

@@ -9,7 +9,6 @@ from torch_mlir import ir
 from fsdpc.passes.ir.bindings import context, diagnosed
 from fsdpc.passes.ir.errors import InvalidIR
 from fsdpc.passes.ir.step import Step
-from fsdpc.passes.ir.structure import check_structure
 
 _TOKEN = re.compile(r'//[^\r\n]*|"(?:[^"\\\n]|\\.)*"|->|\{-#|[#!%@^][\w$.-]+|[\w$.]+|\S')
 _DEFINES = re.compile(r"(?:\s|//[^\r\n]*[\r\n])*=")
@@ -39,7 +38,6 @@ class Source:
                 # A terminator that the text leaves out shares its parent's place.
                 self._locations.setdefault(str(own.location), given.location)
         self.step = Step(module)
-        check_structure(self.step)
 
     def text(self, locations: bool) -> str:
         """The step as it is now, with the locations that the text gave."""

@@ -19,15 +19,20 @@ from fsdpc.passes.ir.op import OPS, Op, Value
 
 T = TypeVar("T", bound=Op)
 
-_EMPTY = """
-func.func @step(%microbatches: index) {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  scf.for %i = %c0 to %microbatches step %c1 {
-    "fsdp.microbatch"(%i) : (index) -> ()
-  }
-  return
-}
+# A change to what a module means raises the version, and adds a step to passes/upgrade.py.
+VERSION_ATTRIBUTE, VERSION = "fsdp.version", 3
+
+_EMPTY = f"""
+module attributes {{{VERSION_ATTRIBUTE} = {VERSION}}} {{
+  func.func @step(%microbatches: index) {{
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    scf.for %i = %c0 to %microbatches step %c1 {{
+      "fsdp.microbatch"(%i) : (index) -> ()
+    }}
+    return
+  }}
+}}
 """
 
 
@@ -132,11 +137,11 @@ class Step:
         """A dictionary attribute of the module."""
         return self.attribute(name) or {}
 
-    def put(self, name: str, values: Mapping[str, Any] | list[Any] | None) -> None:
+    def put(self, name: str, values: Mapping[str, Any] | list[Any] | int | None) -> None:
         """None removes the attribute."""
         attributes = self.module.operation.attributes
         if values is not None:
-            plain = values if isinstance(values, list) else dict(values)
+            plain = dict(values) if isinstance(values, Mapping) else values
             attributes[name] = to_attribute(name, plain)
         elif name in attributes:
             del attributes[name]

@@ -21,6 +21,8 @@ class ApplyReshardSettings:
         reshard(%w); loss; gather(%s)  =>  reshard(%w) {ranks = 2}; loss; gather(%s) {ranks = 2}
     """
 
+    needs = ("place-reshards", "prefetch")
+
     def __call__(self, step: Step) -> None:
         costs, segments = Costs.of(step), step.segments()
         first: dict[Value, AllGatherOp] = {}

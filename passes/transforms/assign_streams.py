@@ -18,6 +18,8 @@ class AssignStreams:
         "fsdp.all_gather"(%s)    =>    "fsdp.all_gather"(%s) {stream = "gather"}
     """
 
+    needs = ("insert-all-gathers", "insert-reduce-scatters", "insert-all-reduces")
+
     def __call__(self, step: Step) -> None:
         for op in step.find(dialect.Collective):
             if op.stream is None:

@@ -43,6 +43,7 @@ class Bucket:
                                         "fsdp.forward"(%b)
     """
 
+    needs = ("defer-products",)
     resize: bool = True
 
     def __call__(self, step: Step) -> None:

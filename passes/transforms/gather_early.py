@@ -45,6 +45,8 @@ class GatherEarly:
         all_gather(%c); forward(b)                forward(a); forward(b)
     """
 
+    needs = ("apply-reshard-settings", "insert-all-reduces", "insert-recomputes")
+
     def __call__(self, step: Step) -> None:
         costs = Costs.of(step)
         if not _is_possible(step, costs) or not (head := _head(step)):

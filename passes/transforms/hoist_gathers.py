@@ -19,6 +19,8 @@ class HoistGathers:
         %a = gather; for { %b = gather {keep} }; %c = gather {keep}    =>    %a = gather; for { }
     """
 
+    needs = ("keep-weights",)
+
     def __call__(self, step: Step) -> None:
         segments = step.segments()
         if len(segments) != 3:

@@ -16,6 +16,8 @@ class InsertAllGathers:
                                 "fsdp.forward"(%w)
     """
 
+    needs = ("bucket",)
+
     def __call__(self, step: Step) -> None:
         for ops in step.segments():
             result: list[Op] = []

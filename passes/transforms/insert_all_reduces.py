@@ -18,6 +18,8 @@ class InsertAllReduces:
         backward(..)                      backward(..); wait(%p)
     """
 
+    needs = ("insert-reduce-scatters", "overlap-reductions")
+
     def __call__(self, step: Step) -> None:
         ops, last = step.segments()[-1], dict[Value, Op]()
         for op in step.find(WaitOp, ops):

@@ -17,6 +17,8 @@ class InsertRecomputes:
     backward(%w)                     =>    recompute(%w) {level = 2}; backward(%w)
     """
 
+    needs = ("overlap-reductions",)
+
     def __call__(self, step: Step) -> None:
         step.remove(set(step.find(RecomputeOp)))
         for ops in step.segments():

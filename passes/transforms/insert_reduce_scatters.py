@@ -17,6 +17,8 @@ class InsertReduceScatters:
                                      "fsdp.wait"(%p)
     """
 
+    needs = ("bucket",)
+
     def __call__(self, step: Step) -> None:
         if not Costs.of(step).sync:
             return

@@ -15,6 +15,8 @@ class KeepWeights:
     %v = wait(all_gather(%s) {keep});  backward(%v)    =>   forward(%w); backward(%w)
     """
 
+    needs = ("plan",)
+
     def __call__(self, step: Step) -> None:
         refuse_reshards(step)
         replaced: dict[Value, Value] = {}

@@ -16,6 +16,8 @@ class OverlapReductions:
     backward(..)                                wait(%p)
     """
 
+    needs = ("sink-reduce-scatters", "prefetch")
+
     def __call__(self, step: Step) -> None:
         gaps, waits = Gaps(step), []
         end = gaps.period * len(gaps.segments)

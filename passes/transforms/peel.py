@@ -19,6 +19,8 @@ class Peel:
         for i in 0..M { body(i) }    =>    body(0); for i in 1..M-1 { body(i) }; body(M-1)
     """
 
+    needs = ("defer-products",)
+
     def __call__(self, step: Step) -> None:
         if Costs.of(step).microbatches < 2 or len(step.segments()) > 1:
             return

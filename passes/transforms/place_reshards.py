@@ -16,6 +16,8 @@ class PlaceReshards:
                                     "fsdp.reshard"(%w)
     """
 
+    needs = ("insert-all-gathers", "hoist-gathers")
+
     def __call__(self, step: Step) -> None:
         last: dict[Value, Op] = {}
         inside = {*step.carried, *(value for op in step.body for value in op.results)}

@@ -32,6 +32,8 @@ class Plan:
         reduce_scatter  {sink}   or  {behind = 1}
     """
 
+    needs = ("peel", "insert-all-gathers", "insert-reduce-scatters")
+
     def __call__(self, step: Step) -> None:
         costs = Costs.of(step)
         problem, shards = problem_of(step, costs)

@@ -16,6 +16,8 @@ class Prefetch:
         forward(wait(%p))                           forward(wait(%p))
     """
 
+    needs = ("hoist-gathers",)
+
     def __call__(self, step: Step) -> None:
         gaps = Gaps(step)
         pairs = [(gather, wait) for gather, wait in step.gathers() if gaps.can_move(gather)]

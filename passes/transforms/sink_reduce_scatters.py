@@ -15,6 +15,8 @@ class SinkReduceScatters:
         backward(%s); reduce_scatter(%s)                  =>    backward(%s); reduce_scatter(%s)
     """
 
+    needs = ("plan",)
+
     def __call__(self, step: Step) -> None:
         for ops in step.segments():
             sunk = {op for op in step.find(ReduceScatterOp, ops) if op.sink}

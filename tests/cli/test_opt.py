@@ -66,9 +66,28 @@ def test_passes_run_in_the_order_given(opt):
     texts = stages(1)
     flags = ["--bucket", "--passes", "peel,insert-all-gathers", "--insert-reduce-scatters"]
     assert opt(texts["import"], *flags) == texts["insert-reduce-scatters"]
-    line, rule, error = opt(texts["import"], "--insert-all-gathers", "--bucket", fails=True)
-    assert (line, rule) == (line_of(texts["import"], "fsdp.forward"), "precondition")
+    line, rule, error = opt(texts["insert-all-gathers"], "--bucket", fails=True)
+    assert (line, rule) == (line_of(texts["insert-all-gathers"], "fsdp.bucket"), "precondition")
     assert "in the pass bucket" in error
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_a_pass_that_is_moved_up_is_refused_or_changes_nothing(opt, microbatches):
+    texts, (*names, _) = stages(microbatches), BY_NAME
+    program, refused = emit(Step.parse(texts["verify"])), 0
+    for late in range(1, len(names)):
+        for early in (late - 1, late // 2):
+            order = list(names)
+            order.insert(early, order.pop(late))
+            result = opt(texts["import"], "--passes", ",".join(order), "--emit-python", fails=None)
+            refused += result != program
+            assert result == program or f"{names[late]} needs what" in result[2], ",".join(order)
+    assert refused >= len(names)
+
+
+def test_a_pass_is_refused_while_one_that_it_needs_is_pending(opt):
+    _, rule, error = opt(stages(1)["bucket"], "--assign-streams", fails=True)
+    assert rule == "precondition" and "Run insert-all-gathers before it" in error
 
 
 def test_streams_and_files(opt, monkeypatch, capsys):

@@ -178,8 +178,7 @@ def test_random_steps_verify(seed):
         gather_latency=chance.choice([1e-5, 0.05]),
         gather_seconds_per_byte=10 ** chance.uniform(-4, -1.5),
         reduce_seconds_per_byte=10 ** chance.uniform(-4, -1.5),
-        gather_scratch=chance.choice([0.0, 1.0]),
-        reduce_scratch=chance.choice([0.0, 1.0]),
+        other=chance.choice([0, 200]),
         lost_seconds_per_byte=chance.choice([0.0, 1e-4]),
     )
     with pytest.raises(MemoryBudgetError) as info:

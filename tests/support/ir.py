@@ -2,7 +2,7 @@
 
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import ForwardOp, WeightOp
-from fsdpc.passes.ir.step import Step
+from fsdpc.passes.ir.step import VERSION, VERSION_ATTRIBUTE, Step
 from fsdpc.passes.pipeline import run_passes
 
 _TYPES = {"s": "!fsdp.shard", "p": "!fsdp.gathering", "w": "!fsdp.whole", "r": "!fsdp.reducing"}
@@ -46,6 +46,7 @@ def text(body, weights="a b", before="", after=""):
 def parse(body, weights="a b", before="", after="", **costs):
     step = Step.parse(text(body, weights, before, after))
     Costs(**costs).store(step)
+    step.put(VERSION_ATTRIBUTE, VERSION)
     return step
 
 

@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -19,7 +19,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -44,7 +44,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 // After peel: no change.
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -79,7 +79,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -116,7 +116,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -153,7 +153,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After keep-weights:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -188,7 +188,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -222,7 +222,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -256,7 +256,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -290,7 +290,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -326,7 +326,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 // After apply-reshard-settings: no change.
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -362,7 +362,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 // After gather-early: no change.
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 240 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 540 : i64, seconds = "0.0 + 6.920030000000001*M", wire = "0 + 340*M"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

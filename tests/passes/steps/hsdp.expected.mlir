@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -41,7 +41,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 // After peel: no change.
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -70,7 +70,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -103,7 +103,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -142,7 +142,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -179,7 +179,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -216,7 +216,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M", wire = "0 + 3600*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -253,7 +253,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25", wire = "0 + 3600*M + 400 + 0*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25", wire = "0 + 3600*M + 400 + 0*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -294,7 +294,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After apply-reshard-settings:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -335,7 +335,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 }
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}, fsdp.pending = ["assign-streams"]} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -378,7 +378,7 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
 // After gather-early: no change.
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}} {
+module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, ranks = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 150 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 650 : i64, seconds = "0.0 + 8.40003*M + 0.25 + 0.0", wire = "0 + 3600*M + 400 + 0*M + 0 + -400*M"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -41,7 +41,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After peel: no change.
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -70,7 +70,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -103,7 +103,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -136,7 +136,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After keep-weights:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -169,7 +169,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -200,7 +200,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -231,7 +231,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -262,7 +262,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -295,7 +295,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After apply-reshard-settings: no change.
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["assign-streams"]} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -329,7 +329,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After gather-early: no change.
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

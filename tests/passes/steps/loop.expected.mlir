@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -39,7 +39,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After peel:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -73,7 +73,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -131,7 +131,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -201,7 +201,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -271,7 +271,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After keep-weights:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -335,7 +335,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After hoist-gathers:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -394,7 +394,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -456,7 +456,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -518,7 +518,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -580,7 +580,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -644,7 +644,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 // After apply-reshard-settings: no change.
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["assign-streams"]} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -708,7 +708,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 // After gather-early: no change.
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

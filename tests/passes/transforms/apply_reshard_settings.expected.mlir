@@ -1,6 +1,6 @@
 // Forward's reshard keeps a half, and backward gathers among two ranks.
 // RUN: --apply-reshard-settings
-module attributes {fsdp.costs = {ranks = 4 : i64}} {
+module attributes {fsdp.costs = {ranks = 4 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -23,7 +23,7 @@ module attributes {fsdp.costs = {ranks = 4 : i64}} {
 // -----
 // Weights stay whole between steps.
 // RUN: --apply-reshard-settings
-module attributes {fsdp.costs = {ranks = 4 : i64}} {
+module attributes {fsdp.costs = {ranks = 4 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -46,7 +46,7 @@ module attributes {fsdp.costs = {ranks = 4 : i64}} {
 // -----
 // No gather sends a resident weight, nor a retained one in a step with no backward.
 // RUN: --apply-reshard-settings
-module attributes {fsdp.costs = {ranks = 4 : i64}} {
+module attributes {fsdp.costs = {ranks = 4 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

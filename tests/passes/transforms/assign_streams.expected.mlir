@@ -1,6 +1,6 @@
 // Each kind has a stream, unless one was set.
 // RUN: --assign-streams
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module {
 // -----
 // An offloaded shard's copies have streams too.
 // RUN: --assign-streams
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

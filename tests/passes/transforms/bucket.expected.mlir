@@ -1,6 +1,6 @@
 // One bucket for each layer.
 // RUN: --bucket
-module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -21,7 +21,7 @@ module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_sec
 // -----
 // One bucket for each dtype.
 // RUN: --bucket
-module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -40,7 +40,7 @@ module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters
 // -----
 // A tied weight travels alone.
 // RUN: --bucket
-module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -61,7 +61,7 @@ module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_sec
 // -----
 // A table that backward never reads travels alone.
 // RUN: --bucket
-module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -80,7 +80,7 @@ module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_sec
 // -----
 // A bucket that takes less time than a latency joins its neighbour.
 // RUN: --bucket
-module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -101,7 +101,7 @@ module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_sec
 // -----
 // A long bucket is split.
 // RUN: --bucket
-module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_seconds_per_byte = 1.000000e+00 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,6 +1,6 @@
 // The optimizer hides one gather, and the others move up by one place.
 // RUN: --gather-early
-module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 1.300000e+00 : f64}} {
+module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 1.300000e+00 : f64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -30,7 +30,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, o
 // -----
 // It could hide all three, but the forward hides the last.
 // RUN: --gather-early
-module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 9.000000e+00 : f64}} {
+module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 9.000000e+00 : f64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -60,7 +60,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, o
 // -----
 // Only one bucket fits beside the optimizer's step.
 // RUN: --gather-early
-module attributes {fsdp.costs = {budget = 460 : i64, gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 9.000000e+00 : f64, optimizer_step = 200 : i64}} {
+module attributes {fsdp.costs = {budget = 460 : i64, gather_seconds_per_byte = 1.000000e-02 : f64, optimizer_seconds = 9.000000e+00 : f64, optimizer_step = 200 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -90,7 +90,7 @@ module attributes {fsdp.costs = {budget = 460 : i64, gather_seconds_per_byte = 1
 // -----
 // Nothing is held for speed under "min".
 // RUN: --gather-early
-module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, goal = "min", optimizer_seconds = 9.000000e+00 : f64}} {
+module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, goal = "min", optimizer_seconds = 9.000000e+00 : f64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

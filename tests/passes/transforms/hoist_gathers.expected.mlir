@@ -1,6 +1,6 @@
 // The first microbatch gathers for all.
 // RUN: --peel --hoist-gathers
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -22,7 +22,7 @@ module attributes {fsdp.costs = {microbatches = 2 : i64}} {
 // -----
 // Weights kept from backward to forward are carried round the loop.
 // RUN: --peel --hoist-gathers
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

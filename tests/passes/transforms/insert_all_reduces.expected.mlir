@@ -1,6 +1,6 @@
 // One all-reduce, after the last microbatch's reduction.
 // RUN: --peel --insert-all-reduces
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,6 +1,6 @@
 // A recomputation reads its backward's weights. A layer at level 0 gets none.
 // RUN: --insert-recomputes
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -26,7 +26,7 @@ module {
 // -----
 // Each call of a layer has its own level, and backward takes the latest call first.
 // RUN: --insert-recomputes
-module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "assign-streams"]} {
+module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -49,7 +49,7 @@ module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters
 // -----
 // After a level is edited, running the pass again replaces the old ops.
 // RUN: --insert-recomputes
-module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "assign-streams"]} {
+module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

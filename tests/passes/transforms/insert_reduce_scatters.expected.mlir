@@ -1,6 +1,6 @@
 // Every gradient is reduced.
 // RUN: --insert-reduce-scatters
-module attributes {fsdp.pending = ["insert-all-gathers", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.pending = ["insert-all-gathers", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -19,7 +19,7 @@ module attributes {fsdp.pending = ["insert-all-gathers", "place-reshards", "inse
 // -----
 // Nothing is reduced under no_sync.
 // RUN: --insert-reduce-scatters
-module attributes {fsdp.costs = {sync = false}, fsdp.pending = ["insert-all-gathers", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {sync = false}, fsdp.pending = ["insert-all-gathers", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,6 +1,6 @@
 // Only a gather that says `keep` goes.
 // RUN: --keep-weights
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

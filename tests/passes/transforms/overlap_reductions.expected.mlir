@@ -1,6 +1,6 @@
 // The wait moves past the next site.
 // RUN: --overlap-reductions
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module {
 // -----
 // The wait moves into the next microbatch.
 // RUN: --peel --overlap-reductions
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,6 +1,6 @@
 // The first and the last microbatch get copies.
 // RUN: --peel
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -26,7 +26,7 @@ module attributes {fsdp.costs = {microbatches = 2 : i64}} {
 // -----
 // A plan for one microbatch is left alone.
 // RUN: --peel
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

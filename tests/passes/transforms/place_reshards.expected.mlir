@@ -1,6 +1,6 @@
 // After the last use, and only once.
 // RUN: --place-reshards --place-reshards
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -21,7 +21,7 @@ module {
 // -----
 // After the loop, for weights gathered before it.
 // RUN: --place-reshards
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

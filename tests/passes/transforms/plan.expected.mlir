@@ -1,6 +1,6 @@
 // With room, weights are kept and collectives overlap.
 // RUN: --insert-all-gathers --insert-reduce-scatters --plan
-module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, lost_seconds_per_byte = 1.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 500 : i64, seconds = "0.0 + 7.600020000000001*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, lost_seconds_per_byte = 1.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 4611686018427387904 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 500 : i64, seconds = "0.0 + 7.600020000000001*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -32,7 +32,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
 // -----
 // The least budget leaves no room to keep a.
 // RUN: --insert-all-gathers --insert-reduce-scatters --plan
-module attributes {fsdp.costs = {budget = 400 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 400 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 100 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 400 : i64, seconds = "0.0 + 9.200040000000001*M", wire = "0 + 500*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {budget = 400 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 400 : i64, compute_seconds = "6.0*M", parts = {activations = 300 : i64, "communication buffers" = 0 : i64, "gathered weights" = 100 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 400 : i64, seconds = "0.0 + 9.200040000000001*M", wire = "0 + 500*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -64,7 +64,7 @@ module attributes {fsdp.costs = {budget = 400 : i64, elements = 10 : i64, gather
 // -----
 // Only a's gather is exposed, so only a is rounded, and not its norm.
 // RUN: --bucket --insert-all-gathers --insert-reduce-scatters --plan
-module attributes {fsdp.costs = {gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 1.000000e-03 : f64}, fsdp.forecast = {activations = 0 : i64, budget = 4611686018427387904 : i64, compute_seconds = "12.0*M", parts = {activations = 0 : i64, "communication buffers" = 0 : i64, "gathered weights" = 0 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 306 : i64}, peak = 306 : i64, seconds = "0.0 + 12.444039999999998*M", wire = "0 + 334*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"]} {
+module attributes {fsdp.costs = {gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 1.000000e-03 : f64}, fsdp.forecast = {activations = 0 : i64, budget = 4611686018427387904 : i64, compute_seconds = "12.0*M", parts = {activations = 0 : i64, "communication buffers" = 0 : i64, "gathered weights" = 0 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 306 : i64}, peak = 306 : i64, seconds = "0.0 + 12.444039999999998*M", wire = "0 + 334*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index

@@ -1,6 +1,6 @@
 // In forward.
 // RUN: --prefetch
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -18,7 +18,7 @@ module {
 // -----
 // In backward, a gather follows the reductions in the same place.
 // RUN: --prefetch
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -40,7 +40,7 @@ module {
 // -----
 // An urgent one goes before them.
 // RUN: --prefetch
-module {
+module attributes {fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -62,7 +62,7 @@ module {
 // -----
 // Into the previous microbatch.
 // RUN: --peel --prefetch
-module attributes {fsdp.costs = {microbatches = 2 : i64}} {
+module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
