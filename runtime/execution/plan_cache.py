@@ -97,6 +97,7 @@ class PlanCache:
         self.name, self.planner, self.ranks, self.memory_cap = name, planner, ranks, memory_cap
         self.trace: Trace | None = None
         self.memory = Resident()
+        self.outdated = False  # this rank knows that more is in use by now
         self.refused: tuple[Trace, Resident] | None = None  # the latest that no plan could fit
         self.most_saved = 0  # bytes that any forward has saved, profiled or not
         self.most_calls = 0  # forwards that have awaited their backward beside another
@@ -238,6 +239,7 @@ class PlanCache:
             measured = Resident(*report.memory)
             of_all = old is None or report.profiles >= self.ranks
             self.memory = measured if of_all else self.memory.worst(measured)
+            self.outdated = False
             self.timing = Timing()
             # The first profile has no program, so its times lack the cost of overlap.
             if old is None or report.compiled:

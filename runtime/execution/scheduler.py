@@ -56,6 +56,7 @@ class Opening(NamedTuple):
     microbatches: Any  # None for a plain forward
     retained: int | None  # a digest of the weights that are unsharded already; None if ranks differ
     residents: int | None  # likewise, of all models; see Note [Residents]
+    outdated: int  # the plan's memory is known to be too low
 
 
 _merge_openings = each_field(
@@ -63,6 +64,7 @@ _merge_openings = each_field(
     optional(each_field(max, optional(min), operator.add, operator.add)),
     if_equal,
     if_equal,
+    max,
 )
 
 
@@ -94,6 +96,11 @@ class Scheduler:
         self.plan_caches.clear()
         self.latest = self.first_call = None
         self.coordinator.predictions.clear()
+
+    def measure_again(self) -> None:
+        """The next call of each kind runs in the leanest way, and gives the next plan."""
+        for cache in self.plan_caches.values():
+            cache.outdated = cache.trace is not None
 
     def first_plan(self) -> tuple[Program, int] | None:
         """The program for a call like `first_call`, if it has one, and the bytes that it leaves."""
@@ -135,7 +142,7 @@ class Scheduler:
         waiting, constraints = at_loss(params, coordinator), params.constraints()
         state = int(has_grads), int(holding), len(waiting), self._beside(cache)
         digests = params.retained_digest(), coordinator.residents.digest()
-        own = Opening(*state, cache.growth(size), microbatches, *digests)
+        own = Opening(*state, cache.growth(size), microbatches, *digests, int(cache.outdated))
         subject["no_sync"] = not params.sync
         subject["digest_of_settings"] = zlib.crc32(repr(with_retained(constraints, ())).encode())
         scope = open_scope(coordinator, subject, list(own), _merge_openings)
@@ -251,6 +258,9 @@ class Scheduler:
         self, cache: PlanCache, own: Opening, merged: Opening, constraints: Settings
     ) -> Choice:
         coordinator = self.coordinator
+        if own.outdated or merged.outdated:
+            coordinator.follows(None)
+            return Choice(profile=True)
         count = merged.microbatches[0] if merged.microbatches else 1
         # Rounded up, so that a script that leaks graphs is not planned for at every step.
         calls = merged.other_calls
@@ -275,7 +285,8 @@ class Scheduler:
         fits = all(map(operator.le, own[:4], merged[:4]))
         if not coordinator.follows(choice.program if fits else None):
             return Choice(profile=choice.profile)
-        is_plain = merged[4:7] == (1, None, 0) and is_predictable(self.params, constraints)
+        is_plain = merged.growth == 1 and merged.microbatches is None and merged.retained == 0
+        is_plain = is_plain and is_predictable(self.params, constraints)
         if (program := choice.program) is None or not is_plain:
             return choice
         # The ranks compare their copies before they read any, so for that they must wait.

@@ -30,6 +30,7 @@ from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import materialise, memory, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
 from fsdpc.runtime.model.optimizers.early import may_gain
+from fsdpc.runtime.model.optimizers.footprint import outgrew
 from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.params.collectives import unsharded_storages
 from fsdpc.runtime.params.group import Group
@@ -284,6 +285,9 @@ class ModelState:
     def learn(self, kind: str, report: Report, failed: bool) -> None:
         self.scheduler.learn(kind, report, failed)
 
+    def measure_again(self) -> None:
+        self.scheduler.measure_again()
+
     # As the owner of its parameters
 
     def computing(self) -> bool:
@@ -339,6 +343,10 @@ class ModelState:
     def after_optimizer_step(self, optimizer: object, start: Any) -> None:
         spans = self.optimizer_spans.setdefault(id(optimizer), deque(maxlen=4))
         spans.append((start, self.peers.streams.mark()))
+        cache = self.scheduler.latest
+        if len(spans) == 1 and cache and outgrew(self.weights, cache.memory.optimizer):
+            for model in list(self.coordinator.models.values()):
+                model.measure_again()
         if (tape := self.peers.streams.tape) is not None:
             tape.marked.append(("compute", "optimizer", type(optimizer).__name__, *spans[-1]))
 

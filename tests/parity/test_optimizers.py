@@ -369,3 +369,22 @@ def other_peoples():
 @pytest.mark.sampled(0.2)
 def test_other_optimizers_are_right_or_refused(ranks):
     ranks(2).run(other_peoples)
+
+
+def state_of_torchs_own():
+    kinds = "SGD Adam AdamW RMSprop Adagrad ASGD Adadelta Adamax NAdam RAdam Rprop".split()  # noqa: SIM905
+    cases = [(kind, {}) for kind in kinds] + [("SGD", {"momentum": 0.9})]
+    cases += [("AdamW", {"amsgrad": True}), ("RMSprop", {"momentum": 0.9, "centered": True})]
+    for kind, settings in cases:
+        pair = Pair(
+            models.mlp, functools.partial(getattr(torch.optim, kind), **settings), kernels=None
+        )
+        weights = pair.model_state.weights
+        forecast = footprint(weights)[0]
+        pair.train(steps=2, planned=False, atol=1e-4, rtol=1e-3)
+        if pair.rank == 0:  # its shards are full
+            assert 0 <= footprint(weights)[2] - forecast <= 12 * len(weights), (kind, settings)
+
+
+def test_the_state_of_torchs_optimizers_is_known_before_their_first_step(ranks):
+    ranks(2).run(state_of_torchs_own)

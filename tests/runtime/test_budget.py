@@ -52,7 +52,7 @@ def allocator_peak(found):
     found.append(peak)
 
 
-def measured(budget, microbatches, rows=(64,) * 5, kernels="eager"):
+def measured(budget, microbatches, rows=(64,) * 5, kernels="eager", optimizer=None):
     """The peak from the first step on, and the forecast."""
     torch.manual_seed(0)
     model = shard(models.Net(depth=6, width=256, hidden=1024), kernels, memory_budget=budget)
@@ -60,7 +60,7 @@ def measured(budget, microbatches, rows=(64,) * 5, kernels="eager"):
     shards = sum(param.to_local().nbytes for param in model.parameters() if param.is_cpu)
     found = []
     with allocator_peak(found):
-        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        optimizer = (optimizer or torch.optim.AdamW)(model.parameters(), foreach=True)
         step = fsdpc.forward_backward(model, lambda model, x: model(x).square().mean())
         for count in rows:
             batch = models.rows(0, count, 256)
@@ -95,6 +95,39 @@ def test_budgets_hold_and_the_forecast_is_close(ranks, microbatches):
 def test_the_peak_does_not_grow_with_the_count(ranks):
     few, many = (ranks(2).run(measured, "auto", count, (64,) * 3)[0][0] for count in (3, 12))
     assert many <= 1.1 * few  # the two plans may differ by a layer in flight
+
+
+class Hoarder(torch.optim.Optimizer):
+    """It keeps four tensors for each weight, and counts its steps in its group, as timm's do."""
+
+    calls = 0
+
+    def __init__(self, params, foreach=False):
+        super().__init__(params, {"lr": 0.01, "count": torch.zeros(())})
+
+    @torch.no_grad()
+    def step(self):
+        Hoarder.calls += 1
+        for group in self.param_groups:
+            group["count"] += 1
+            for param in group["params"]:
+                if not (state := self.state[param]):
+                    state.update({name: torch.zeros_like(param) for name in "abcd"})
+                param.add_(param.grad, alpha=-group["lr"] / int(group["count"]))
+
+
+def hoard():
+    Hoarder.calls = 0
+    Pair(models.mlp, Hoarder).train(steps=5)
+    assert Hoarder.calls == 10  # with the oracle's
+    _, lean = measured("min", 0, optimizer=Hoarder)
+    _, roomy = measured("auto", 0, optimizer=Hoarder)
+    peak, forecast = measured(budget := int(1.04 * lean), 0, optimizer=Hoarder)
+    assert max(peak, forecast) <= budget < roomy, (peak, forecast, lean, roomy)
+
+
+def test_planning_never_steps_an_optimizer_and_still_counts_its_state(ranks):
+    ranks(2).run(hoard)
 
 
 def outgrow():

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
@@ -15,7 +13,11 @@ from fsdpc.runtime.model.optimizers.algorithms import algorithm_of
 from fsdpc.runtime.model.optimizers.elementwise import largest_group, takes_small_groups
 from fsdpc.runtime.model.optimizers.shards import entries_of
 from fsdpc.runtime.model.optimizers.steps import find_live, watch_steps, weights_of
+from fsdpc.runtime.model.parameter import successor
 from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.tensors.owners import weight_of
+
+_COUNTER_BYTES = 16  # for each weight, such as its step count
 
 
 def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, int, int]:
@@ -40,28 +42,48 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
                 lasting, passing = algorithm.footprint(entries)
         else:
             copies = _state_copies(optimizer)
-            lasting = int(copies * sum(weight.shard_bytes for weight in mine))
-            passing = _step_bytes(optimizer, mine, copies)
+            lasting = sum(copies.get(weight, 0) * weight.shard_bytes for weight in mine)
+            passing = _step_bytes(optimizer, mine, max(copies.values(), default=1))
         state, step = state + lasting, max(step, passing)
         owned = {id(weight.param) for weight in mine}
         existing += _bytes([each for key, each in optimizer.state.items() if id(key) in owned])
     return max(state, existing), step, existing
 
 
-def _state_copies(optimizer: Optimizer) -> float:
-    """The state's size over the parameters', from one step of a twin on a small CPU tensor."""
-    with contextlib.suppress(Exception), torch.inference_mode(False):
-        probe = nn.Parameter(torch.ones(64, 64, device="cpu"))
-        probe.grad = torch.ones_like(probe)
-        group = {**optimizer.param_groups[0], "params": [probe], "fused": None, "capturable": False}
-        group.pop("param_names", None)
-        twin = type(optimizer)([group])  # type: ignore[call-arg]
-        twin.step()
-        return round(_bytes(list(twin.state.values())) / probe.nbytes, 2)
-    return 2.0
+# The tensors of a parameter's size that each of torch's optimizers keeps: some always, and one more
+# for each of these settings that is on.
+_STATE: dict[type[Optimizer], tuple[int, Sequence[str]]] = {
+    optim.SGD: (0, ["momentum"]),
+    optim.Adam: (2, ["amsgrad"]),
+    optim.RMSprop: (1, ["momentum", "centered"]),
+    **dict.fromkeys((optim.Adagrad, optim.ASGD), (1, [])),
+    **dict.fromkeys((optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop), (2, [])),
+}
 
 
-def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: float) -> int:
+def _state_copies(optimizer: Optimizer) -> dict[Weight, int]:
+    """Each weight's state over its own size. Empty for an optimizer that is not one of torch's.
+
+    Only a step would show such an optimizer's state, and planning must not run the script's code.
+    Its state is measured once it exists; see `outgrew`.
+    """
+    return {
+        weight: always + sum(bool(group.get(name)) for name in settings)
+        for kind, (always, settings) in _STATE.items()
+        if isinstance(optimizer, kind)
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if (weight := weight_of(successor(param))) is not None
+    }
+
+
+def outgrew(weights: Sequence[Weight], planned: int) -> bool:
+    """Whether the optimizers' state is larger than a plan assumed, by more than step counts."""
+    shards = sum(weight.shard_bytes for weight in weights if weight.trainable)
+    return footprint(weights)[0] > planned + shards // 16 + _COUNTER_BYTES * len(weights)
+
+
+def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: int) -> int:
     """A foreach step makes a temporary for each parameter of a group, and a loop a few in all."""
     settings = optimizer.param_groups[0]
     foreach = settings.get("foreach")

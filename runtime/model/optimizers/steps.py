@@ -149,7 +149,8 @@ def _arguments(
     stock = type(optimizer).__module__.startswith("torch.optim.") and not any(
         (*args[1:], *kwargs.values())
     )
-    for weight in weights if stock else ():
+    # Rprop writes through masks, which a plain DTensor cannot do.
+    for weight in weights if stock and not isinstance(optimizer, torch.optim.Rprop) else ():
         weight.param.__class__ = DTensor
     with compat.no_torch_function():
         twin = local_twin(optimizer) if stock and eager else None

@@ -55,8 +55,8 @@ def _traits(op):
 
 
 def _is_host_code(line):
-    """The control plane, and the probe of an optimizer's state, which asks for the CPU."""
-    return line.file.endswith("runtime/comm/channel.py") or line.function == "_state_copies"
+    """The control plane asks for the CPU."""
+    return line.file.endswith("runtime/comm/channel.py")
 
 
 def dense(value):
