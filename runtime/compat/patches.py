@@ -1,34 +1,52 @@
-"""Everything that fsdpc changes in torch, and why. None of it acts on a model that is not ours.
+"""Everything that fsdpc changes in torch and in the trainers, and why.
+
+None of it acts on a model that is not ours. tests/integrations/test_patches.py trains under a
+trainer, looks for our code in those libraries, and fails for a name that is missing here.
 
 On import
-    `torch._dynamo.optimize` and the table of backends: see `register_backend`.
-    The tensor types that foreach kernels take gain ours, as they gained DTensor.
+    `torch._dynamo.optimize`, `_BACKENDS` and so `_COMPILER_FNS`: see `register_backend`.
+    Both lists `_foreach_supported_types` gain our tensors, so that torch takes its fast paths.
     Dynamo's table of input types gains lazy logits: see `trace_as_attribute`.
 From the first sharded model on, through torch's public hooks
-    Every optimizer's step, because gathered copies must go before the shards change. Some
-    optimizers' updates are replaced there by ones for shards (model/optimizers/algorithms.py).
-    Every registration of a parameter or module, because a late one would not be sharded,
-    and DDP must not take a sharded model.
+    `_global_optimizer_pre_hooks` and `_global_optimizer_post_hooks`, because gathered copies must
+    go before the shards change. Some optimizers' updates are replaced there by ones for shards
+    (model/optimizers/algorithms.py).
+    `_global_parameter_registration_hooks` and `_global_module_registration_hooks`, because a late
+    parameter would not be sharded, and DDP must not take a sharded model.
 From then on, with no hook
-    The two halves of `clip_grad_norm_`, to save host time (tensors/clipping.py).
+    `_get_total_norm` and `_clip_grads_with_norm_`, the halves of `clip_grad_norm_`, to save host
+    time (tensors/clipping.py).
 On a sharded model's own objects
-    `_call_impl`, because a forward hook cannot choose compiled kernels or clean up after an error.
+    `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
+    clean up after an error.
     `_apply`, because `to` and `to_empty` have no hook.
     `generate`, so that ranks may generate for different lengths (model/interceptor.py).
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
-    Accelerate's flag for a prepared model, so that it refuses DDP in our words (model/wrappers.py).
-    The class of each parameter and gradient (tensors/), and of a module under `fully_shard`.
+    `_is_accelerate_prepared`, so that Accelerate refuses DDP in our words (model/wrappers.py).
+    The class of each tensor in `_parameters`, in `.grad` and in an optimizer's `state` (tensors/),
+    and of a module under `fully_shard`.
     The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
     `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps
     another rank's shards out of `load_state_dict` (model/state_dicts/guards.py).
-    Hooks on its optimizers' `state_dict`, as for unused weights (model/optimizers/saving.py).
+    `_optimizer_state_dict_pre_hooks` and `_optimizer_state_dict_post_hooks` of its optimizers, so
+    that unused weights have state to save (model/optimizers/saving.py).
 While a sharded model computes
     Dynamo's limits and guards (compiler/capture/frames.py), and the saved-tensor hooks.
     On a GPU, what Dynamo captures for `scaled_dot_product_attention` (compiler/capture/masks.py).
     A torch function mode around a module that may hold a head (loss/heads.py).
     transformers' collector of outputs (compiler/capture/collectors.py).
     The list of layers in transformers' KV cache (compiler/capture/caches.py).
+On an accelerator that was given to `fsdpc.prepare` (fsdpc/integrations/accelerator.py)
+    `prepare_model` and a new `sharder`, to shard a model where DDP would wrap it.
+    `prepare_optimizer`, because offloaded state must stay on the host.
+    `no_sync`, `backward` and `unscale_gradients`, so that the plan decides when to reduce.
+    `get_state_dict`, `save_state` and `load_state`, because each rank has only its shards.
+On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulation.py)
+    `get_batch_samples` and `training_step`, to run a step's microbatches as one planned loop.
+    `_move_model_to_device`, so that the model is never whole on a device.
+    `save_model`, `_save`, `_save_optimizer_and_scheduler`, `_load_optimizer_and_scheduler`,
+    `_load_from_checkpoint` and `_load_best_model`, because every rank must take part.
 """
 
 from __future__ import annotations
