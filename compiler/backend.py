@@ -190,7 +190,7 @@ def _shard(model: nn.Module, options: Options, given: set[str]) -> ModelState:
         own.model_state.coordinator.share({"what": "compiling a model", **options.agreed})
         own.model_state.scheduler.forget_plans()
         return own.model_state
-    cuts = assembly.asked_cuts(assembly.untaken(model))
+    cuts = assembly.asked_cuts(assembly.not_yet_sharded(model))
     units = find_units(model, options.layers, [b.unit.module for e in inner for b in e.boundaries])
     meshes = [group.mesh for each in inner for group in each.params.groups]
     mesh = options.mesh or max(meshes, key=DeviceMesh.size, default=None)

@@ -21,16 +21,16 @@ def forward_backward(
     loss_fn: Callable[[Any, Any], Tensor],
     *,
     calculator: NumMicroBatchesCalculator | None = None,
-) -> Step:
+) -> AccumulationStep:
     """Returns `step`. `step(microbatches)` adds the mean loss's gradients to `.grad`.
 
     `loss_fn(model, microbatch)` returns that microbatch's mean loss. With a `calculator`, `step`
     takes an iterator, and draws as many microbatches as are due.
     """
-    return Step(model, loss_fn, calculator)
+    return AccumulationStep(model, loss_fn, calculator)
 
 
-class Step:
+class AccumulationStep:
     def __init__(
         self,
         model: nn.Module,

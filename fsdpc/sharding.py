@@ -53,7 +53,7 @@ def fully_shard(
             "parameters. Give a set of them, such as set(model.head.parameters())."
         )
     root = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
-    cuts = assembly.asked_cuts(assembly.untaken(root, ignored), shard_placement_fn)
+    cuts = assembly.asked_cuts(assembly.not_yet_sharded(root, ignored), shard_placement_fn)
     if dp_mesh_dims is not None:
         data = _named_axes(mesh, dp_mesh_dims)
     else:

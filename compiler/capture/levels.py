@@ -13,7 +13,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.execution import recompute
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.coordinator import Coordinator
-from fsdpc.runtime.execution.recompute import Recipe
+from fsdpc.runtime.execution.recompute import Rebuild
 
 
 class Levels:
@@ -35,11 +35,11 @@ class Levels:
         return ForwardGraph(self.forward.module, self.forward.results, self.forward.fused)
 
     @functools.cached_property
-    def recipes(self) -> dict[int, Recipe]:
+    def recipes(self) -> dict[int, Rebuild]:
         """Levels with the same slice share a recipe, and so its kernels."""
         graph, slices = self.graph, self.graph.slices()
         rerun = self._recipe(graph.whole(), self._rerun, graph.is_random)
-        recipes: dict[int, Recipe] = {}
+        recipes: dict[int, Rebuild] = {}
         for level, part in enumerate(slices, start=1):
             if level == len(slices) and graph.can_rerun and not part.is_complete:
                 recipes[level] = rerun
@@ -57,9 +57,9 @@ class Levels:
         rate = self.coordinator.peers.platform.flops_per_byte
         return work(part.nodes, self.graph.nodes, self.graph.fused, rate)
 
-    def _recipe(self, part: Slice, run: Callable[[list[Any]], Any], is_random: bool) -> Recipe:
+    def _recipe(self, part: Slice, run: Callable[[list[Any]], Any], is_random: bool) -> Rebuild:
         written = frozenset(self.graph.written)
-        return Recipe(
+        return Rebuild(
             run, part.inputs, part.kept, part.dropped, written, is_random, self._work(part)
         )
 

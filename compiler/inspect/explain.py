@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fsdpc.compiler.schedule.planning import Decision, Plan
+from fsdpc.compiler.schedule.planning import CompiledPlan, Decision
 from fsdpc.passes.analysis import levels, links
 from fsdpc.passes.ir.formulas import aligned, evaluate, show_bytes, show_seconds
 from fsdpc.runtime.execution.program import Program
@@ -29,7 +29,7 @@ class Explanation:
     __repr__ = __str__
 
 
-def latest_plan(model_state: ModelState, caller: str) -> tuple[Plan, int]:
+def latest_plan(model_state: ModelState, caller: str) -> tuple[CompiledPlan, int]:
     """Also the latest step's number of microbatches."""
     plan_cache = model_state.scheduler.latest
     if plan_cache is None or plan_cache.trace is None:
@@ -38,7 +38,7 @@ def latest_plan(model_state: ModelState, caller: str) -> tuple[Plan, int]:
             f"the first step. Run one forward and backward, then call {caller}."
         )
     plan = plan_cache.plan(plan_cache.key)
-    assert isinstance(plan, Plan)
+    assert isinstance(plan, CompiledPlan)
     return plan, plan_cache.count
 
 

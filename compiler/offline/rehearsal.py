@@ -161,7 +161,7 @@ def rehearse(
             _checkpoint(unit.module, checkpointing == "selective")
     with platform.installed():
         group = Group(world.default_mesh(model), policy, OffloadPolicy())
-        cuts = assembly.asked_cuts(assembly.untaken(model))
+        cuts = assembly.asked_cuts(assembly.not_yet_sharded(model))
         model_state = assembly.shard(model, units, group, {}, cuts)
         regions = Regions(_INDUCTOR, model_state.coordinator)
         arithmetic = Arithmetic(model_state.coordinator)

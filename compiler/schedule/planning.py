@@ -63,7 +63,7 @@ class Compiled:
     reusable: int = 0  # bytes; see Note [Buffer reuse]
 
 
-class Plan:
+class CompiledPlan:
     """The programs for one trace and situation. `serves` has the least count for each."""
 
     def __init__(self, options: Sequence[Compiled], limit: int, goal: str) -> None:
@@ -170,20 +170,20 @@ class StepCompiler:
             return generating * _half_of_room(resident, budget)
         return (budget == "auto") * _half_of_room(resident, resident.usable)
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> Plan:
+    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> CompiledPlan:
         costs = self._costs(trace, resident, key)
         asked = costs.goal
         if key.generating:
             costs = replace(costs, spare=_half_of_room(resident, costs.budget))
-        if key.beside:  # only a bound, so no reason to refuse the call
+        if key.reserved:  # only a bound, so no reason to refuse the call
             goal = "auto" if asked == "bytes" else asked
-            costs = replace(costs, other=costs.other + key.beside, goal=goal)
+            costs = replace(costs, other=costs.other + key.reserved, goal=goal)
         counts = _PLANNED_COUNTS if key.looped else (1,)
         options = [
             self._compile(trace, replace(costs, microbatches=count), key.constraints, cause)
             for count in counts
         ]
-        return Plan(options, int(costs.budget * (1 - MARGIN / 2)), asked)
+        return CompiledPlan(options, int(costs.budget * (1 - MARGIN / 2)), asked)
 
     def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:
         costs = self._costs(trace, resident, key)

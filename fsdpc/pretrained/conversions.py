@@ -18,7 +18,7 @@ def is_transformers(module: nn.Module) -> bool:
 
 
 @dataclass
-class Recipe:
+class Conversion:
     """Makes one or more of the model's tensors from one or more of the checkpoint's."""
 
     model: Any
@@ -42,9 +42,9 @@ class Recipe:
             kind == "Concatenate" and dim > 0 for kind, dim in rest
         )
 
-    def row(self, index: int) -> Recipe:
+    def row(self, index: int) -> Conversion:
         sources = {pattern: [keys[index]] for pattern, keys in self.sources.items()}
-        return Recipe(self.model, self.name, self.converter, sources)
+        return Conversion(self.model, self.name, self.converter, sources)
 
     def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
@@ -57,11 +57,11 @@ class Recipe:
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
-def as_named(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Recipe]:
-    return [Recipe(model, key, None, {"": [key]}) for key in keys if key in state]
+def as_named(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Conversion]:
+    return [Conversion(model, key, None, {"": [key]}) for key in keys if key in state]
 
 
-def match(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Recipe]:
+def match(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Conversion]:
     """Leaves out the keys that the model has no use for."""
     if not is_transformers(model):
         return as_named(model, state, keys)
@@ -72,7 +72,7 @@ def match(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Reci
     renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
     prefix = model.base_model_prefix
-    recipes: dict[tuple[str, str], Recipe] = {}
+    recipes: dict[tuple[str, str], Conversion] = {}
     # Natural order puts expert 10 after expert 9.
     for key in sorted(keys, key=core.dot_natural_key):
         name, pattern = core.rename_source_key(key, renamings, converters, prefix, state)
@@ -83,7 +83,7 @@ def match(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> list[Reci
                 (c for c in reversed(converters) if pattern in c.source_patterns), None
             )
             recipe = recipes.setdefault(
-                (name, "" if converter else key), Recipe(model, name, converter)
+                (name, "" if converter else key), Conversion(model, name, converter)
             )
             recipe.sources.setdefault(pattern or "", []).append(key)
     return list(recipes.values())

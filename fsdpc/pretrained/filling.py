@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.pretrained import shards
-from fsdpc.pretrained.conversions import Recipe, match
+from fsdpc.pretrained.conversions import Conversion, match
 from fsdpc.pretrained.files import as_bytes
 from fsdpc.pretrained.formats import Entry
 from fsdpc.pretrained.keys import without_wrappers
@@ -25,12 +25,12 @@ class Filling:
         skeleton: Skeleton,
         state: Mapping[str, Tensor],
         stored: Mapping[str, Entry],
-        pair: Callable[..., list[Recipe]] = match,
+        pair: Callable[..., list[Conversion]] = match,
     ) -> None:
         self.skeleton, self.state = skeleton, state
         self.stored = {new: stored[key] for new, key in without_wrappers(stored, state).items()}
         self.recipes = pair(skeleton.root, state, list(self.stored))
-        self.chosen: dict[int, tuple[Recipe, str]] = {}  # by the id of a tensor in `state`
+        self.chosen: dict[int, tuple[Conversion, str]] = {}  # by the id of a tensor in `state`
         self.problems = list(self._choose_recipes())
 
     def _choose_recipes(self) -> Iterator[str]:
@@ -56,7 +56,7 @@ class Filling:
                 elif first[0] is not recipe and self._differ(first[0], recipe, wanted):
                     yield f"{first[0].keys[0]} and {recipe.keys[0]} differ, but the model ties them"
 
-    def _describe(self, recipe: Recipe) -> str:
+    def _describe(self, recipe: Conversion) -> str:
         """Starts with the keys that are gone from a row of experts, and then the odd shapes."""
         shapes = {key: self.stored[key].shape for key in recipe.keys}
         every = list(shapes.values())
@@ -70,7 +70,7 @@ class Filling:
         absent = [key for key in expected if key not in shapes]
         return f"{text}, without {listing(absent)}" if absent else text
 
-    def _differ(self, one: Recipe, other: Recipe, wanted: Tensor) -> bool:
+    def _differ(self, one: Conversion, other: Conversion, wanted: Tensor) -> bool:
         a, b = self.stored[one.keys[0]], self.stored[other.keys[0]]
         if one.converter or other.converter or a.shape != b.shape:
             return False
@@ -91,14 +91,14 @@ class Filling:
         return [real for each in wanted for real in self.skeleton.destinations(each)]
 
     def run(self) -> None:
-        work: dict[int, tuple[Recipe, list[tuple[str, Tensor]]]] = {}
+        work: dict[int, tuple[Conversion, list[tuple[str, Tensor]]]] = {}
         for recipe, name in self.chosen.values():
             targets = [(name, t) for t in self.skeleton.destinations(self.state[name])]
             work.setdefault(id(recipe), (recipe, []))[1].extend(targets)
         for recipe, targets in work.values():
             self._follow(recipe, targets)
 
-    def _follow(self, recipe: Recipe, targets: list[tuple[str, Tensor]]) -> None:
+    def _follow(self, recipe: Conversion, targets: list[tuple[str, Tensor]]) -> None:
         def read(key: str) -> Tensor:
             return self.stored[key].read()
 

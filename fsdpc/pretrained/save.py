@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fsdpc.pretrained import folder as folders
 from fsdpc.pretrained import shards
 from fsdpc.pretrained.adapters import adapter_names, write_adapters
-from fsdpc.pretrained.conversions import Recipe, is_transformers, match, revert
+from fsdpc.pretrained.conversions import Conversion, is_transformers, match, revert
 from fsdpc.pretrained.files import Stored
 from fsdpc.pretrained.skeleton import Skeleton, on_meta
 from fsdpc.pretrained.together import listing, settled_state, together
@@ -128,7 +128,7 @@ def _pieces(
         )
 
 
-def _converted(recipe: Recipe, layout: dict[str, Tensor]) -> Iterator[_Piece]:
+def _converted(recipe: Conversion, layout: dict[str, Tensor]) -> Iterator[_Piece]:
     names = list(recipe.run(layout.__getitem__))
     if not recipe.stacks:
         yield _Piece(names)

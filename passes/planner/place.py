@@ -43,7 +43,7 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
         if buckets[reduce.bucket].sync:
             ready.setdefault(reduce.last + 1, []).append(index)
             queued[reduce.last + 1] += buckets[reduce.bucket].reduce_seconds
-    flying: deque[tuple[int, float]] = deque()
+    in_flight: deque[tuple[int, float]] = deque()
     done = [0.0] * len(gathers)
     now = link = 0.0
     load = started = awaited = 0
@@ -66,16 +66,16 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
     def land(gap: int) -> None:
         """Awaits the reductions that are done, that are due, or whose memory is needed."""
         nonlocal now, load
-        while flying and (
-            flying[0][1] <= now
-            or gap >= reduces[flying[0][0]].latest
+        while in_flight and (
+            in_flight[0][1] <= now
+            or gap >= reduces[in_flight[0][0]].latest
             or load > min(free[2 * gap + 1], free[2 * gap + 2])
         ):
-            index, end = flying.popleft()
+            index, end = in_flight.popleft()
             now, load, waits[index] = max(now, end), load - extra[index], gap
 
     for gap in range(len(sites) + 1):
-        while started < len(gathers) and (gap in ready or flying):
+        while started < len(gathers) and (gap in ready or in_flight):
             late = clock[gap] + max(link - now, 0) + queued[gap] > latest[started]
             if not (late and reserve(2 * gap, load)):
                 break
@@ -83,7 +83,7 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
             started += 1
         for index in ready.get(gap, ()):
             link = max(link, now) + buckets[reduces[index].bucket].reduce_seconds
-            flying.append((index, link))
+            in_flight.append((index, link))
             load += extra[index]
         land(gap)
         if gap == len(sites):

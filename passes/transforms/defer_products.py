@@ -128,12 +128,12 @@ def _fits(choice: _Choice, step: Step, costs: Costs) -> bool:
     sites = step.find(BackwardOp, step.body)
     tail = sites[max(min(map(sites.index, choice)) - 1, 0) :]
     sizes = [costs.sizes(shard) for shard in {s for op in tail for s in op.operands}]
-    flying = sum(s.unsharded + s.accumulated + s.sent + s.reduce_buffer for s in sizes)
+    in_flight = sum(s.unsharded + s.accumulated + s.sent + s.reduce_buffer for s in sizes)
     gradients = sum(costs.sizes(s).shard_gradient for s in {s for op in sites for s in op.writes})
     state = sum(costs.resident.values()) + (0 if costs.gradients else gradients)
     held = sum(_held(op, pieces, costs) for op, pieces in choice.items())
     activations = max(costs.at_size(op.peak) for op in tail)
-    return state + flying + held + activations <= costs.budget * (1 - costs.margin)
+    return state + in_flight + held + activations <= costs.budget * (1 - costs.margin)
 
 
 def _apply(choice: _Choice, step: Step, costs: Costs) -> None:

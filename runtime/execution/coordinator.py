@@ -99,7 +99,7 @@ class Coordinator(Generic[P]):
         self.gradients = Gradients()
         self.residents = Residents()
         # Kinds of call that run between another's forward and backward, and the bytes they need.
-        self.guests: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self.no_grad_peaks: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.scopes: list[Scope[P]] = []
         self.iteration: P | None = None  # the one that is computing
         self.at_loss: weakref.WeakKeyDictionary[P, None] = weakref.WeakKeyDictionary()  # in order

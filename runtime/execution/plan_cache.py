@@ -33,11 +33,11 @@ class PlanKey(NamedTuple):
     other_calls: int = 0  # forwards that still await their backward
     looped: bool = False  # more than one microbatch
     constraints: Settings = ()
-    beside: int = 0  # bytes that calls of other kinds hold meanwhile
+    reserved: int = 0  # bytes that calls of other kinds hold meanwhile
     generating: bool = False  # inside a method such as `generate`
 
 
-class Plan(Protocol):
+class RunnablePlan(Protocol):
     is_leanest: bool  # the script asked for the least memory, whatever room is left
 
     def program(self, count: int) -> Program: ...
@@ -83,7 +83,7 @@ class Planner(Protocol):
     def spare(self, generating: bool) -> int:
         """The bytes that residents may take in a call that nobody has measured."""
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> Plan: ...
+    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan: ...
 
     def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:
         """Raises what `plan` would raise, if no plan can meet the budget."""
@@ -105,7 +105,7 @@ class PlanCache:
         self.profiles_left = _MOST_PROFILES
         self.timing = Timing()
         self.revisions = 0
-        self.plans: dict[PlanKey, Plan] = {}
+        self.plans: dict[PlanKey, RunnablePlan] = {}
         self.news = ""  # why the plans were last dropped
         self.agreed: set[str] = set()
         self.key, self.count = PlanKey(), 1  # of the latest call
@@ -134,20 +134,20 @@ class PlanCache:
         return max(size.growth_over(self.trace.size), 1.0) if self.trace else 1.0
 
     def choose(self, key: PlanKey, growth: float, count: int) -> Choice:
-        alone = key._replace(other_calls=0, beside=0)
+        alone = key._replace(other_calls=0, reserved=0)
         self.key, self.count = alone, count
         if self.trace is None:
             return Choice(profile=True)
         plan = self.plan(alone)
         all_fit = plan.fits(growth, copies=key.other_calls + 1)
         if key.other_calls and not all_fit:
-            self.key = key._replace(beside=0)
+            self.key = key._replace(reserved=0)
             plan = self.plan(self.key)
-        room = plan.room(growth, key.other_calls + 1 if all_fit else 1) - key.beside
-        if key.beside and room < 0:
+        room = plan.room(growth, key.other_calls + 1 if all_fit else 1) - key.reserved
+        if key.reserved and room < 0:
             # Any more than leaves this call nothing gives the same plan, the leanest.
             most = max(self.plan(alone).room() + self.plan(alone).holds(1.0), 0)
-            self.key, all_fit = key._replace(beside=min(key.beside, most)), False
+            self.key, all_fit = key._replace(reserved=min(key.reserved, most)), False
             plan = self.plan(self.key)
             room = plan.room(growth)
         if growth > 1 and not plan.fits(growth):
@@ -155,7 +155,7 @@ class PlanCache:
             return Choice(profile=True)
         profile = self.profiles_left > 0 or growth > REPLAN_GROWTH
         all_fit &= key.other_calls <= 1
-        is_as_planned = not (profile or key.other_calls or key.beside)
+        is_as_planned = not (profile or key.other_calls or key.reserved)
         reusable = min(plan.reusable(count), room) if is_as_planned else 0
         return Choice(plan.program(count), profile, all_fit, room, plan.holds(growth), reusable)
 
@@ -168,7 +168,7 @@ class PlanCache:
         all_fit = choice.all_fit and plan.fits(growth, copies=2)
         return Choice(choice.program, profile, all_fit, 0, plan.holds(growth))
 
-    def plan(self, key: PlanKey) -> Plan:
+    def plan(self, key: PlanKey) -> RunnablePlan:
         assert self.trace is not None
         if key not in self.plans:
             cause = "The step began in a new situation." if self.plans else self.news

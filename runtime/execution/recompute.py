@@ -31,7 +31,7 @@ _CHANGED = (
 )
 
 
-class Recipe(NamedTuple):
+class Rebuild(NamedTuple):
     """`run` takes some inputs of a forward and some of its outputs, and gives other outputs."""
 
     run: Kernels
@@ -65,7 +65,7 @@ def run_forward(
     kernels: Kernels,
     inputs: list[Any],
     results: int,
-    recipes: Mapping[int, Recipe],
+    recipes: Mapping[int, Rebuild],
     level: int,
 ) -> Sequence[Any]:
     """The outputs after the first `results` are about to be saved. Some will be dropped."""
@@ -95,7 +95,7 @@ class _Call:
         self.iteration, self.hooks, self.inputs, self.outputs = iteration, hooks, inputs, outputs
         self.saved = _storages(outputs[results:])
 
-    def freed(self, recipe: Recipe) -> dict[int, int]:
+    def freed(self, recipe: Rebuild) -> dict[int, int]:
         """The bytes of each storage that nothing else of this call holds."""
         dropped = set(recipe.dropped)
         rest = (each for at, each in enumerate(self.outputs) if at not in dropped)
@@ -109,7 +109,7 @@ class _Call:
             return False
         return compat.storage_id(value) not in self.saved and self.hooks.owner(value) is None
 
-    def profile(self, recipes: Sequence[Recipe]) -> None:
+    def profile(self, recipes: Sequence[Rebuild]) -> None:
         profiler, frees = self.iteration.profiler, []
         assert profiler is not None
         copied: dict[Any, Tensor] = {}
@@ -131,7 +131,7 @@ class _Call:
                 profiler.copied.setdefault(each.untyped_storage(), set()).add(key)
         profiler.could_drop(frees, [recipe.work for recipe in recipes])
 
-    def drop(self, recipe: Recipe, random: _RandomState | None) -> None:
+    def drop(self, recipe: Rebuild, random: _RandomState | None) -> None:
         if not (freed := self.freed(recipe)):
             return
         held = [self._hold(self.inputs[at], at in recipe.written) for at in recipe.inputs]
@@ -183,7 +183,7 @@ class _Replay:
     def __init__(
         self,
         iteration: Iteration,
-        recipe: Recipe,
+        recipe: Rebuild,
         held: list[Any],
         random: _RandomState | None,
         freed: int,

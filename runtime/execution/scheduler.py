@@ -51,7 +51,7 @@ class Opening(NamedTuple):
     has_grads: int
     holding: int
     other_calls: int
-    beside: int  # bytes that calls of other kinds hold meanwhile
+    reserved: int  # bytes that calls of other kinds hold meanwhile
     growth: float
     microbatches: Any  # None for a plain forward
     retained: int | None  # a digest of the weights that are unsharded already; None if ranks differ
@@ -84,7 +84,8 @@ class Scheduler:
         # next step gathers for one like it; see Note [Early gathers].
         self.first_call: tuple[PlanCache, PlanKey, int] | None = None
         self.has_stepped = True  # since that call
-        self.untaken = 0  # steps that were to gather early, since a call last took the copies
+        # Optimizer steps that were to gather early, since a call last used such copies.
+        self.unused_early_steps = 0
 
     def plan_cache(self, kind: str) -> PlanCache:
         if kind not in self.plan_caches:
@@ -140,7 +141,7 @@ class Scheduler:
             has_grads = any(weight.param.grad is not None for weight in params.weights)
         holding = any(weight.model == params.id for weight in coordinator.gradients.pending)
         waiting, constraints = at_loss(params, coordinator), params.constraints()
-        state = int(has_grads), int(holding), len(waiting), self._beside(cache)
+        state = int(has_grads), int(holding), len(waiting), self._reserved_for_others(cache)
         digests = params.retained_digest(), coordinator.residents.digest()
         own = Opening(*state, cache.growth(size), microbatches, *digests, int(cache.outdated))
         subject["no_sync"] = not params.sync
@@ -172,9 +173,9 @@ class Scheduler:
                 self._note_first_call(cache, choice.program)
             if scope.awaited and choice.program is not None:
                 iteration.early = coordinator.residents.hand_over(choice.program.early)
-                self.untaken *= not iteration.early
+                self.unused_early_steps *= not iteration.early
             if scope.joint:
-                self._share_room(iteration, cache, choice, merged.beside)
+                self._share_room(iteration, cache, choice, merged.reserved)
             if everyone:
                 iteration.start_accumulation(everyone.most, self.planner.empty_loop)
             else:
@@ -214,29 +215,29 @@ class Scheduler:
         wanted_by = self.coordinator.ballots.wanted_by
         (wanted_by.add if program and program.early else wanted_by.discard)(self.params)
 
-    def _beside(self, cache: PlanCache) -> int:
+    def _reserved_for_others(self, cache: PlanCache) -> int:
         """What other kinds of call hold at their loss, or else may need while this one is at its
         own. It is rounded up, so that few plans serve.
         """
-        at_loss, guests = self.coordinator.at_loss, self.coordinator.guests
+        at_loss, no_grad_peaks = self.coordinator.at_loss, self.coordinator.no_grad_peaks
         size = sum(each.holding() for each in at_loss if each.plan_cache is not cache)
         if torch.is_grad_enabled():
-            size += max(guests.values(), default=0)
+            size += max(no_grad_peaks.values(), default=0)
         unit = 1 << max(size.bit_length() - 6, 0)
         return -(-size // unit) * unit
 
     def _share_room(
-        self, iteration: Iteration, cache: PlanCache, choice: Choice, beside: int
+        self, iteration: Iteration, cache: PlanCache, choice: Choice, reserved: int
     ) -> None:
         """Settles which residents stay during a call."""
         residents, grad = self.coordinator.residents, torch.is_grad_enabled()
         iteration.room, iteration.holds, residents.keeps = choice.room, choice.holds, ()
-        if not grad and beside:
-            self.coordinator.guests.setdefault(cache, 0)
+        if not grad and reserved:
+            self.coordinator.no_grad_peaks.setdefault(cache, 0)
         if not grad and cache.trace is None and residents.compared:
             # It would else gather all weights, and the next call would gather them again.
             weights = {w for w in self.params.weights if w.may_be_resident and not w.retained}
-            spare = self.planner.spare(len(self.coordinator.scopes) > 1) - beside
+            spare = self.planner.spare(len(self.coordinator.scopes) > 1) - reserved
             if (room := spare - sum(weight.unsharded_bytes for weight in weights)) >= 0:
                 iteration.room, residents.keeps = room, weights
         iteration.make_room()
@@ -273,7 +274,7 @@ class Scheduler:
         # With two forwards to a step, the first one's backward finds the second one's gradients.
         has_grads, holding = bool(merged.has_grads or calls), bool(merged.holding)
         key = PlanKey(self.params.sync, has_grads, holding, calls, count > 1, constraints)
-        key = key._replace(beside=merged.beside, generating=len(coordinator.scopes) > 1)
+        key = key._replace(reserved=merged.reserved, generating=len(coordinator.scopes) > 1)
         choice = cache.choose(key, merged.growth, count)
         if (program := choice.program) is not None and program.id not in cache.agreed:
             if coordinator.agree(OPEN, {"what": "a new plan", "program": program.id}) is None:
@@ -304,8 +305,8 @@ class Scheduler:
             self._drop_all_plans("Memory has not run short for a while.")
         if not failed:
             cache.learn(report)
-        if cache in self.coordinator.guests and cache.trace is not None:
-            self.coordinator.guests[cache] = self._least_bytes(cache.trace)
+        if cache in self.coordinator.no_grad_peaks and cache.trace is not None:
+            self.coordinator.no_grad_peaks[cache] = self._least_bytes(cache.trace)
 
     def _lower_cap(self, cache: PlanCache, shortage: Shortage) -> None:
         budget = cache.plan(cache.key).leaner_budget() if cache.trace else None

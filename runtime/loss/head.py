@@ -96,7 +96,7 @@ class Head:
             yield
 
 
-class Step(NamedTuple):
+class RowOp(NamedTuple):
     """An op that treats each row of logits by itself."""
 
     kind: str  # a method of Tensor: to, mul, div, tanh or log_softmax
@@ -110,14 +110,14 @@ class Buffer:
     so a write to one changes no other.
     """
 
-    def __init__(self, head: Head, rows: Tensor | None, steps: tuple[Step, ...]) -> None:
+    def __init__(self, head: Head, rows: Tensor | None, steps: tuple[RowOp, ...]) -> None:
         """`rows` is None for all of them, in order."""
         self.head: Head | None = head  # until it has values
         self.origin = weakref.ref(head)
         self.rows, self.steps = rows, steps
         self.values: Tensor | None = None
 
-    def then(self, rows: Tensor, steps: tuple[Step, ...]) -> Buffer:
+    def then(self, rows: Tensor, steps: tuple[RowOp, ...]) -> Buffer:
         assert self.head is not None
         return Buffer(
             self.head, rows.clone(memory_format=torch.contiguous_format), self.steps + steps

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsdpc.runtime.loss import products
-from fsdpc.runtime.loss.head import Head, Step, exact_dtype
+from fsdpc.runtime.loss.head import Head, RowOp, exact_dtype
 
 Needs = tuple[bool, ...]  # whether the hidden states, the weight and the bias want a gradient
 
@@ -24,7 +24,7 @@ class Transform(NamedTuple):
     is_normalised: bool = False  # a log_softmax follows
 
     @staticmethod
-    def of(steps: tuple[Step, ...]) -> Transform | None:
+    def of(steps: tuple[RowOp, ...]) -> Transform | None:
         """None if the steps have another form. Casts do not count: the kernel works in fp32."""
         inner, is_capped, outer, is_normalised = Transform()
         for kind, args in steps:

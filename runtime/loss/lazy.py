@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
-from fsdpc.runtime.loss.head import LEAST_ROWS, Buffer, Step, class_dim, rows_of
+from fsdpc.runtime.loss.head import LEAST_ROWS, Buffer, RowOp, class_dim, rows_of
 from fsdpc.runtime.loss.losses import LOSSES
 
 aten = torch.ops.aten
@@ -191,18 +191,18 @@ def _defer(op: Any, logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> An
 
 def _steps(
     op: Any, logits: LazyLogits, dim: int, args: Any, kwargs: dict[str, Any]
-) -> tuple[Step, ...] | None:
+) -> tuple[RowOp, ...] | None:
     if op is aten.clone.default:
         return ()
     if op is aten.tanh.default:
-        return (Step("tanh"),)
+        return (RowOp("tanh"),)
     if op in (aten.mul.Tensor, aten.div.Tensor) and type(args[0]) in (int, float) and args[0]:
-        return (Step(op.overloadpacket.__name__, (args[0],)),)
+        return (RowOp(op.overloadpacket.__name__, (args[0],)),)
     if op is compat.log_softmax and args[0] in (dim, dim - logits.dim()):
-        return (*[Step("to", (torch.float32,))] * args[1], Step("log_softmax", (1,)))
+        return (*[RowOp("to", (torch.float32,))] * args[1], RowOp("log_softmax", (1,)))
     if op is compat.to_copy and kwargs.get("device", logits.device) == logits.device:
         dtype = kwargs.get("dtype") or logits.dtype
-        return (Step("to", (dtype,)),) if dtype.is_floating_point else None
+        return (RowOp("to", (dtype,)),) if dtype.is_floating_point else None
     return None
 
 

@@ -196,7 +196,7 @@ def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return twin
 
 
-def untaken(model: nn.Module, ignored: Collection[Tensor] = ()) -> list[tuple[str, Tensor]]:
+def not_yet_sharded(model: nn.Module, ignored: Collection[Tensor] = ()) -> list[tuple[str, Tensor]]:
     """The parameters that no earlier call has sharded or ignored."""
     skipped = {id(param) for param in ignored}
     for model_state in inner_model_states(model):

@@ -22,7 +22,7 @@ from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
 from fsdpc.runtime.execution.phases import Phase
-from fsdpc.runtime.execution.plan_cache import Plan, PlanKey
+from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
 from fsdpc.runtime.execution.unit_call import read_unplanned
@@ -56,7 +56,7 @@ class Compiler(Protocol):
 
     def spare(self, resident: Resident, generating: bool) -> int: ...
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> Plan: ...
+    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan: ...
 
     def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None: ...
 
@@ -260,7 +260,7 @@ class ModelState:
         # reduction that the script left in flight, and this call's activations.
         waiting = [each for each in coordinator.at_loss if each.params is not self.params]
         planned = max(sum(copies.values()), sum(each.holding() for each in waiting))
-        if (reduction := coordinator.gradients.flying) is not None:
+        if (reduction := coordinator.gradients.in_flight) is not None:
             planned += sum(weight.reduced_bytes for weight in reduction.bucket)
         if profiler is not None:
             planned += profiler.live_besides(copies)
@@ -273,7 +273,7 @@ class ModelState:
     def spare(self, generating: bool) -> int:
         return self.compiler.spare(self.resident(), generating)
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> Plan:
+    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan:
         return self.compiler.plan(trace, resident, key, cause)
 
     def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:

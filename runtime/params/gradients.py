@@ -31,7 +31,7 @@ def check_write(grad: Tensor, op: str, covers_all: bool) -> None:
 
 
 # An offloaded bucket may have this many results on the host before the oldest is added up.
-_MOST_LANDING = 2
+_MOST_COPIES_OUT = 2
 
 merge_flags = each_field(lambda a, b: f"{int(a, 16) | int(b, 16):x}")
 
@@ -54,9 +54,9 @@ class Gradients:
         self.pending: dict[Weight, None] = {}  # some rank keeps a local gradient for later
         self.held: dict[Weight, Tensor] = {}  # those of them that `no_sync` left
         self.scope = ScopeState()
-        self.flying: Reduction | None = None
-        self.landing: deque[Reduction] = deque()  # offloaded, and on their way to the host
-        self.landings: Counter[Weight] = Counter()  # by the bucket's first weight
+        self.in_flight: Reduction | None = None
+        self.copying_out: deque[Reduction] = deque()  # offloaded, and on their way to the host
+        self.copies_out: Counter[Weight] = Counter()  # by the bucket's first weight
 
     def begin(self, model: int, sync: bool, is_last: bool) -> None:
         """A backward of this model starts."""
@@ -81,9 +81,9 @@ class Gradients:
         return trains
 
     def receive(self, reduction: Reduction | None) -> None:
-        earlier, self.flying = self.flying, None
+        earlier, self.in_flight = self.in_flight, None
         if self.scope.postpones and isinstance(reduction, Reduce) and reduction.is_last:
-            self.flying, reduction = reduction, None
+            self.in_flight, reduction = reduction, None
         for each in filter(None, (earlier, reduction)):
             self.scope.touched = True
             self.arrived.update(dict.fromkeys(each.bucket))
@@ -92,9 +92,9 @@ class Gradients:
                 continue
             # Only the device waits now, so the host goes on launching kernels.
             each.wait()
-            self.landing.append(each)
-            self.landings[each.bucket[0]] += 1
-            while self.landings[each.bucket[0]] > _MOST_LANDING:
+            self.copying_out.append(each)
+            self.copies_out[each.bucket[0]] += 1
+            while self.copies_out[each.bucket[0]] > _MOST_COPIES_OUT:
                 self._land_oldest()
 
     def _finish(self, reduction: Reduction) -> None:
@@ -102,8 +102,8 @@ class Gradients:
             reduction.finish(into_grad=not self.scope.selective)
 
     def _land_oldest(self) -> None:
-        self.landings[self.landing[0].bucket[0]] -= 1
-        self._finish(self.landing.popleft())
+        self.copies_out[self.copying_out[0].bucket[0]] -= 1
+        self._finish(self.copying_out.popleft())
 
     def unreduced(self) -> list[list[Weight]]:
         """Weights whose local gradient is due, and that no collective has taken, by layer."""
@@ -128,14 +128,14 @@ class Gradients:
     def complete(self, flags: Sequence[str], everyone: Iterable[Weight]) -> list[Weight]:
         """Given the flags of all ranks, finishes what can be. Returns the weights that are done."""
         used, unsent = (int(each, 16) for each in flags)
-        while self.landing:
+        while self.copying_out:
             self._land_oldest()
-        self.landings.clear()
+        self.copies_out.clear()
         self.pending = {w: None for w in everyone if unsent >> w.id & 1} if unsent else {}
         for weight in self.arrived:
             if not used >> weight.id & 1:
                 weight.reduced = None
-        later = {*self.pending, *(self.flying.bucket if self.flying else ())}
+        later = {*self.pending, *(self.in_flight.bucket if self.in_flight else ())}
         return [w for w in self.arrived if w.partial is None and w not in later]
 
     def deliver(self, weights: list[Weight]) -> None:
@@ -152,8 +152,8 @@ class Gradients:
                 else:
                     compat.local(param.grad).add_(compat.local(reduced))
             self.forget(weights)
-            flying = self.flying.bucket if self.flying else ()
-            for weight in (*(self.pending if self.scope.no_sync else ()), *flying):
+            in_flight = self.in_flight.bucket if self.in_flight else ()
+            for weight in (*(self.pending if self.scope.no_sync else ()), *in_flight):
                 self._hold(weight)
         for param, reduced in hooked:
             torch.autograd.backward([param], [reduced])
@@ -162,7 +162,7 @@ class Gradients:
         """Allocates what `deliver` will need, while the other ranks can still hear of a failure."""
         unsent = [w for w in self.used if w.gradient is not None] if self.scope.no_sync else []
         with compat.no_torch_function(), torch.no_grad():
-            for weight in (*unsent, *(self.flying.bucket if self.flying else ())):
+            for weight in (*unsent, *(self.in_flight.bucket if self.in_flight else ())):
                 self._hold(weight)
 
     def _hold(self, weight: Weight) -> None:
@@ -177,7 +177,7 @@ class Gradients:
     def check_complete(self, weights: Sequence[Weight]) -> None:
         """Before an optimizer reads these weights' `.grad`."""
         self.forget_zeroed()
-        if self.flying is not None:
+        if self.in_flight is not None:
             raise RuntimeError(
                 "optimizer.step() was called while a reduction is in flight. Call "
                 "set_is_last_backward(True) before the step's last backward."
@@ -194,15 +194,15 @@ class Gradients:
             self.forget([w for w, g in held if vars(g)["held"] == _ZEROED or w.param.grad is not g])
 
     def forget_all(self) -> None:
-        self.flying = None
-        self.landing.clear()
-        self.landings.clear()
+        self.in_flight = None
+        self.copying_out.clear()
+        self.copies_out.clear()
         self.forget([*self.used, *self.arrived, *self.pending, *self.held])
 
     def forget(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
-            if self.flying is not None and weight in self.flying.bucket:
-                self.flying = None
+            if self.in_flight is not None and weight in self.in_flight.bucket:
+                self.in_flight = None
             weight.forget_gradients()
             for table in (self.used, self.scope.due, self.arrived, self.pending):
                 table.pop(weight, None)

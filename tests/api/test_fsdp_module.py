@@ -82,14 +82,14 @@ def test_set_reshard_after_backward(ranks):
 
 
 def not_last():
-    pair, flying = pair_of(), []
+    pair, in_flight = pair_of(), []
 
     def switch(model, last):
-        flying.append(pair.model_state.coordinator.gradients.flying is not None)
+        in_flight.append(pair.model_state.coordinator.gradients.in_flight is not None)
         model.set_is_last_backward(last)
 
     three_microbatches(pair, switch)
-    assert flying[-3:] == [False, True, True]
+    assert in_flight[-3:] == [False, True, True]
     pair.model.set_is_last_backward(False)
     pair.loss(pair.model, 0).backward()
     pair.optimizer.zero_grad()  # drops the reduction in flight too
@@ -144,16 +144,16 @@ def prefetch_by_hand():
     blocks[4].set_modules_to_backward_prefetch([blocks[0]])
     pair.model.set_reduce_scatter_max_input_buffers(1)
     pair.train(atol=1e-3)
-    flying, most, finish = set(), [], collectives.Reduce.finish
+    in_flight, most, finish = set(), [], collectives.Reduce.finish
     with (
         traffic() as seen,
-        wrapping_jobs(lambda c, job: (c.kind == REDUCE and flying.add(c), job)[1]),
-        patched(collectives.Reduce, "finish", lambda c, **k: (flying.remove(c), finish(c, **k))),
+        wrapping_jobs(lambda c, job: (c.kind == REDUCE and in_flight.add(c), job)[1]),
+        patched(collectives.Reduce, "finish", lambda c, **k: (in_flight.remove(c), finish(c, **k))),
     ):
         for index, block in enumerate(blocks):
             block.register_forward_hook(lambda m, a, out, i=index: seen.order.append(("ran", i)))
             block.up.register_forward_hook(
-                lambda m, a, out: out.register_hook(lambda _: most.append(len(flying))) and None
+                lambda m, a, out: out.register_hook(lambda _: most.append(len(in_flight))) and None
             )
         pair.backward()
     at = seen.order.index

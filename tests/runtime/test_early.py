@@ -154,7 +154,7 @@ def in_microbatches():
     step = fsdpc.forward_backward(pair.model, loss_of)
     for _ in range(4):
         accumulate(pair, step, (3, 2))
-    assert held(pair) and pair.model_state.scheduler.untaken == 1
+    assert held(pair) and pair.model_state.scheduler.unused_early_steps == 1
     assert "gather early" in str(fsdpc.explain(pair.model))
 
     def by_hand(model, seed):
@@ -163,7 +163,7 @@ def in_microbatches():
         pair.loss(model, seed + 10).backward()
 
     pair.train(by_hand, steps=5)
-    assert held(pair) and pair.model_state.scheduler.untaken == 1
+    assert held(pair) and pair.model_state.scheduler.unused_early_steps == 1
 
 
 def test_accumulation(ranks):

@@ -94,8 +94,8 @@ def _due(scheduler: Scheduler) -> Sequence[Bucket]:
     if planned is None or coordinator.scopes or coordinator.failure is not None:
         return ()
     program, room = planned
-    untaken = scheduler.untaken = scheduler.untaken + 1
-    if untaken.bit_count() > 1 and untaken % _RAREST:
+    unused = scheduler.unused_early_steps = scheduler.unused_early_steps + 1
+    if unused.bit_count() > 1 and unused % _RAREST:
         return ()
     weights = [weight for bucket in program.early for weight in bucket]
     if scheduler.params.is_partitioned or not all(map(_is_simple, weights)):

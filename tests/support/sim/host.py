@@ -5,7 +5,7 @@ import contextlib
 from tests.support.places import here
 from tests.support.sim.clocks import Clock
 
-_LANDING = (
+_COPYING_OUT = (
     "CudaEvent.synchronize",
     "Reduction.finish",
     "Gradients._finish",
@@ -27,8 +27,8 @@ def _is_by_design(place, event, step):
         # The script asked for the times.
         or (called_from("CudaStreams.seconds") and place[-1].function == "explain")
         # Offloaded gradients land at the end of backward, or once later ones are on their way.
-        or called_from(*_LANDING, "Gradients.complete")
-        or (called_from(*_LANDING, "Gradients.receive") and not event.is_latest())
+        or called_from(*_COPYING_OUT, "Gradients.complete")
+        or (called_from(*_COPYING_OUT, "Gradients.receive") and not event.is_latest())
         # The script or the optimizer is about to write to shards that may be being copied in.
         or called_from("CudaStreams.synchronize", "_end_outermost")
         or called_from("CudaStreams.synchronize", "ModelState.before_optimizer_step")
