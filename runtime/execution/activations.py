@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Keeps only the inputs, and runs the forward's own kernels again, so that nothing compiles.
+# The recomputation level that keeps only a layer's inputs. Backward runs the forward's own kernels
+# again, so nothing has to compile.
 RERUN = -1
 # Saving this much more than expected is not noise.
 _TOLERANCE = 1.01
@@ -31,7 +32,11 @@ class Activations:
         self.copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def enter(self, label: str) -> None:
-        """The work may grow while the input's size does not. The layers to come make up for it."""
+        """Records that the layer `label` starts its forward.
+
+        A forward may save more than planned even if its inputs are no larger. If that growth would
+        break the budget, the remaining layers run at the level `RERUN` to make up for it.
+        """
         if self.saved > _TOLERANCE * self.expected > 0 and not self.outgrown:
             self.outgrown = not self.fits(self.saved / self.expected)
         self.expected += self.by_layer.get(label, 0)

@@ -54,7 +54,7 @@ class Participant(Protocol):
 
 
 class Learner(Protocol):
-    """A model, as the closing agreement knows it."""
+    """The methods of a sharded model that are called when a scope closes."""
 
     def learn(self, kind: str, report: Report, failed: bool) -> None: ...
 
@@ -74,7 +74,7 @@ class Scope(Generic[P]):
     detail: Any  # of all ranks, merged; this rank's own if it is alone
     is_backward: bool
     joint: bool = True  # all ranks opened it together, and will close it together
-    prediction: Prediction | None = None  # some rank has started this one's program
+    prediction: Prediction | None = None  # set if some rank has already started its program
     posted: Callable[[], Round] | None = None  # the opening that runs in the background
     stale: bool = False  # the others computed on shards that this rank has changed since
     iterations: list[P] = field(default_factory=list)
@@ -113,7 +113,7 @@ class Coordinator(Generic[P]):
         self.retries = peers.platform.allocator_retries()
         self.failure: str | None = None  # after which the ranks can agree on nothing
         self.lock = threading.RLock()
-        # Ends what the script has left halfway, and in which other ranks may wait for this one.
+        # A callback that ends work which the script left halfway. Other ranks may be waiting in it.
         self.suspended: Callable[[], None] | None = None
 
     def add_weight(self, weight: Weight) -> None:
@@ -143,7 +143,7 @@ class Coordinator(Generic[P]):
                 return agreement.agree(self.peers.channel, post, self)
             except RanksDisagree as error:
                 self._forget_agreements()
-                # Steps out of line may be the cause, and are the graver fault.
+                # Optimizer steps that differ between ranks may be the cause, so report them first.
                 if (cause := self.compare_steps(None, subject["what"])) is not None:
                     raise cause from error
                 raise
@@ -157,7 +157,10 @@ class Coordinator(Generic[P]):
                 raise
 
     def _forget_agreements(self) -> None:
-        """Some rank is outside all scopes, so no closing agreement can take place."""
+        """Drops all predictions, and marks the open scopes as no longer joint.
+
+        Some rank is outside all scopes, so no closing agreement can take place.
+        """
         self.predictions.clear()
         if self.missed is not None and self.missed.prediction.backward:
             self.gradients.forget_all()  # as the ranks that were in that backward do
@@ -182,7 +185,10 @@ class Coordinator(Generic[P]):
         return value
 
     def compare_steps(self, digest: int | None, what: str) -> RanksDisagree | None:
-        """`digest` is the one that all ranks posted, if any. See Note [Optimizer steps]."""
+        """Returns an error if the ranks took different optimizer steps. See Note [Optimizer steps].
+
+        `digest` is the digest of the steps if all ranks posted the same one, and otherwise None.
+        """
         if digest is not None:
             self.steps.forget()
             return None
@@ -273,7 +279,8 @@ class Coordinator(Generic[P]):
     def follows(self, program: Program | None) -> bool:
         """Whether this rank may run `program` in the scope that it has just opened.
 
-        If others are running a predicted one that it cannot follow, it sits that one out.
+        If other ranks are running a predicted program that this rank cannot follow, this rank runs
+        that program's collectives with no compute, and the result is False.
         """
         prediction = self.scopes[-1].prediction
         if prediction is None or (self.missed is None and program is not None):
@@ -286,7 +293,7 @@ class Coordinator(Generic[P]):
         return False
 
     def predict(self, model: int, program: Program) -> None:
-        """All ranks run `program` in this scope, and may assume so the next time."""
+        """Records that all ranks run `program` in this scope, so they may assume it next time."""
         scope = self.scopes[-1]
         if len(self.scopes) == 1 and scope.prediction is None and not self.peers.alone:
             prediction = Prediction(scope.subject, scope.detail, model, program, scope.is_backward)

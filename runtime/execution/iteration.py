@@ -30,7 +30,7 @@ from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.shortages import Shortage
 from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS, Size
 
-# Unusual microbatches of one step that a rank reports. More would teach the plan little.
+# The most off-plan microbatches that a rank reports in one step. More would teach the plan little.
 _MOST_REPORTS = 3
 _merge_backwards = each_field(if_equal, min, min, min)
 
@@ -56,7 +56,10 @@ class Call(Protocol):
 
 
 class Iteration:
-    """The autograd graph of its forward owns it, so what it keeps dies with that graph."""
+    """The state of one forward and its backward, or of one accumulation step.
+
+    The forward's autograd graph owns this object, so what it keeps is freed with that graph.
+    """
 
     def __init__(
         self,
@@ -85,14 +88,16 @@ class Iteration:
         self.unit_calls: list[Call] = []  # entered and not left, outermost first
         self.unplanned_call: Call | None = None  # for a weight that is read outside its unit
         self.open: dict[int | None, tuple[Call, Weight]] = {}  # by the unsharded weight's storage
-        self.borrowed: dict[Weight, Tensor] = {}  # by the backward site that is computing
+        self.borrowed: dict[Weight, Tensor] = {}  # the weights that this backward site has fetched
         self.borrower: object = None  # a call that has all of its saved weights in `borrowed`
-        self.kept: dict[Weight, Copies] = {}  # by `reshard_after_forward=False`, with no program
+        # Copies that were fetched outside a program, and that `reshard_after_forward=False` keeps.
+        self.kept: dict[Weight, Copies] = {}
         self.early: dict[Weight, Gather] = {}  # for its program; see Note [Early gathers]
-        self.reads_residents = False  # outside its program too; see Note [Residents]
-        self.reduces_at_close = False  # and not after each layer, where it has no program
-        self.room = self.holds = 0  # as its `Choice` has them
-        # Its own, and that of the forward which autograd is in. See Note [Rounded gathers].
+        self.reads_residents = False  # unplanned reads may use residents; see Note [Residents]
+        self.reduces_at_close = False  # unplanned reductions wait until the scope closes
+        self.room = self.holds = 0  # bytes; see the same fields of `Choice`
+        # `rounding` is this iteration's own. `rounding_again` is that of the forward whose graph
+        # autograd is running. See Note [Rounded gathers].
         self.rounding = self.rounding_again = program.rounding if program else EXACT
 
     def move_to(self, phase: Phase) -> None:
@@ -129,11 +134,14 @@ class Iteration:
         return self.program.resident_weights if self.program else frozenset()
 
     def holding(self) -> int:
-        """A bound on the bytes that it holds at its loss, as far as that is known."""
+        """A bound on the bytes that this iteration holds at its loss, as far as that is known."""
         return self.holds if self.program or not self.profiler else self.profiler.live
 
     def make_room(self, excess: int = 0) -> None:
-        """Residents give way, unless it or a forward that awaits its backward is to read them."""
+        """Evicts cached weights until they fit in `room - excess` bytes.
+
+        Weights that this call or a pending backward needs are neither evicted nor counted.
+        """
         if (residents := self.coordinator.residents).held:
             waiting = (each.residents for each in self.coordinator.at_loss if each.cursor)
             residents.make_room(self.residents.union(residents.keeps, *waiting), self.room - excess)
@@ -227,13 +235,16 @@ class Iteration:
         return gathered
 
     def repeat(self, rounding: Rounding) -> Iteration:
-        """Autograd has come to the graph of a forward with this rounding."""
+        """Switches to `rounding`, that of the forward whose graph autograd has reached."""
         if rounding is not self.rounding_again and rounding != self.rounding_again:
             self.borrowed, self.borrower, self.rounding_again = {}, None, rounding
         return self
 
     def _fetch_unplanned(self, kind: str, weights: list[Weight]) -> dict[Weight, Tensor]:
-        """Keeps nothing, unless the script said to."""
+        """Fetches weights that the program did not provide, from existing copies or by request.
+
+        The copies are kept for backward only under `reshard_after_forward=False`.
+        """
         copies = {w: w.resident for w in weights if w.resident and self.reads_residents}
         copies |= self.kept | {w: w.retained for w in weights if w.retained is not None}
         for source in copies.values():
@@ -353,7 +364,7 @@ class Iteration:
         self.leave_loss()
 
     def _follow_settings(self) -> None:
-        """FSDP2's scripts may change a setting between a forward and its backward."""
+        """Switches plans if the script changed a setting since the forward, as FSDP2 allows."""
         if self.program is None or self.plan_key is None:
             return
         constraints = with_retained(self.params.constraints(), self.plan_key.constraints)
@@ -367,7 +378,7 @@ class Iteration:
             self.cursor = None
 
     def drop_weights(self) -> None:
-        """Its backward will gather again what it had kept."""
+        """Frees the unsharded weights that the forward kept. Backward will gather them again."""
         self.cursor, self.kept = None, {}
 
     def finish_trace(self) -> None:
@@ -385,7 +396,10 @@ class Iteration:
         self.record(self.recorder.size, None)
 
     def take_reports(self, shortage: Shortage, failed: bool) -> list[tuple[str, Report]]:
-        """Each with its plan cache's name. The program has ended, so no buffer is in flight."""
+        """Returns the reports for the closing agreement, each with the name of its plan cache.
+
+        The program has ended by now, so no buffer is in flight when memory is measured.
+        """
         if (cache := self.plan_cache) is None:
             return []
         reports = [Report(shortage=shortage)] * bool(shortage and self.program is not None)
@@ -403,10 +417,10 @@ class Iteration:
         return self.has_graph and self.closed_from is Phase.FORWARD
 
     def leave(self, succeeded: bool) -> None:
-        """Its scope has closed. It keeps its place in the program only if a backward may follow."""
+        """Cleans up after the scope closes. The cursor is kept only if a backward may follow."""
         self.end_unplanned(check=False)
         self.tokens, self.borrowed, self.borrower = {}, {}, None
-        if not self.coordinator.scopes:  # inside `generate`, all of that is the call
+        if not self.coordinator.scopes:  # all forwards inside `generate` count as one call
             self.params.end_call()
         if succeeded and self.awaits_backward():
             self.move_to(Phase.AT_LOSS)
@@ -428,7 +442,11 @@ def backward_iteration(params: ParamSet, coordinator: Coordinator[Iteration]) ->
 
 
 class _BackwardEnd:
-    """Autograd has no hook for a failed backward, but it does drop this callback uncalled."""
+    """The callback that closes a backward's scope.
+
+    Autograd has no hook for a failed backward, but it does drop this callback uncalled. A finalizer
+    then closes the scope with an error.
+    """
 
     def __init__(self, coordinator: Coordinator[Iteration]) -> None:
         self.coordinator = coordinator

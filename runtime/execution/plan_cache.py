@@ -46,7 +46,7 @@ class RunnablePlan(Protocol):
         """Whether the budget holds with activations `growth` times as large."""
 
     def room(self, growth: float = 1.0, copies: int = 1) -> int:
-        """The bytes of the budget that are then left."""
+        """The bytes of the budget that are left with activations `growth` times as large."""
 
     def holds(self, growth: float) -> int:
         """The most bytes that a call adds to the model's own state."""
@@ -97,8 +97,8 @@ class PlanCache:
         self.name, self.planner, self.ranks, self.memory_cap = name, planner, ranks, memory_cap
         self.trace: Trace | None = None
         self.memory = Resident()
-        self.outdated = False  # this rank knows that more is in use by now
-        self.refused: tuple[Trace, Resident] | None = None  # the latest that no plan could fit
+        self.outdated = False  # this rank knows that `memory` is now too low
+        self.refused: tuple[Trace, Resident] | None = None  # the latest profile that no plan fit
         self.most_saved = 0  # bytes that any forward has saved, profiled or not
         self.most_calls = 0  # forwards that have awaited their backward beside another
         self.saved_by_layer: dict[str, float] = {}
@@ -145,7 +145,7 @@ class PlanCache:
             plan = self.plan(self.key)
         room = plan.room(growth, key.other_calls + 1 if all_fit else 1) - key.reserved
         if key.reserved and room < 0:
-            # Any more than leaves this call nothing gives the same plan, the leanest.
+            # Cap `reserved` where it leaves this call no memory. More gives the same leanest plan.
             most = max(self.plan(alone).room() + self.plan(alone).holds(1.0), 0)
             self.key, all_fit = key._replace(reserved=min(key.reserved, most)), False
             plan = self.plan(self.key)

@@ -55,8 +55,11 @@ class Prediction:
 
 
 def is_predictable(params: ParamSet, settings: Settings) -> bool:
-    """A rank cannot sit out a program that needs what an earlier scope left on it. Nor can it that
-    of a partitioned model, as it would be missing from the layers' own collectives.
+    """Whether ranks may start this model's program without waiting for each other.
+
+    A rank that mispredicts must run the program's collectives with no compute. That is impossible
+    if the program needs what an earlier scope left on the rank. It is also impossible for a
+    partitioned model, since the rank would be missing from the layers' own collectives.
     """
     return not params.is_partitioned and not any(
         each.keys() & {"reshard_to", "retain", "retained"}
@@ -74,7 +77,7 @@ class Missed:
     checksum: int | None = None  # of the shards that the others got
 
     def receive(self, reduction: Reduction) -> None:
-        """`.grad` gets nothing yet, since the script may still zero it."""
+        """Takes a reduction without writing to `.grad`, which the script may still zero."""
         if reduction.is_last:
             reduction.wait()
             self.reductions.append(reduction)
@@ -83,10 +86,13 @@ class Missed:
 
 
 class Predictions:
-    """The same on every rank, as it changes only with what an agreement has shown to all."""
+    """The table of which scope followed which.
+
+    The table is equal on all ranks, because only the results of agreements change it.
+    """
 
     def __init__(self) -> None:
-        self.barred: set[int] = set()  # models
+        self.barred: set[int] = set()  # ids of the models whose scopes are never predicted
         self.table: dict[str, Prediction] = {}  # by the scope before
         self.previous: str | None = None
         self.surprised = False  # a rank brought other details to this scope than were assumed
@@ -109,7 +115,11 @@ class Predictions:
             self.surprised = True
 
     def end_scope(self, key: str | None) -> None:
-        """After a surprise all ranks wait, since one may have too little room to sit out."""
+        """Records the scope that has ended, as the key of the next prediction.
+
+        After a misprediction the next scope is not predicted, since a rank may lack the memory to
+        run the predicted collectives.
+        """
         self.previous, self.surprised = None if self.surprised else key, False
 
     def bar(self, model: int) -> None:
@@ -153,7 +163,10 @@ def checksum(prediction: Prediction) -> int:
 
 @contextlib.contextmanager
 def _dtypes(weights: list[Weight], dtypes: list[tuple[torch.dtype, torch.dtype]]) -> Iterator[None]:
-    """A rank that alone has cast its model must still send as many bytes as the others expect."""
+    """Gives the weights the predicted dtypes during the block.
+
+    A rank that alone has cast its model must still send as many bytes as the others expect.
+    """
     own = [(weight.compute_dtype, weight.reduce_dtype) for weight in weights]
     try:
         for weight, pair in zip(weights, dtypes, strict=True):

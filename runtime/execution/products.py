@@ -40,7 +40,7 @@ def weight_at(edges: Sequence[tuple[Any, int]], product: Product) -> tuple[UnitC
 
 
 class Products:
-    """Those of one run of a region's backward."""
+    """Computes or defers the weight-gradient products of one run of a region's backward."""
 
     def __init__(self, products: Sequence[Product], inputs: int) -> None:
         self.products = products
@@ -79,7 +79,7 @@ class Products:
         return True
 
     def _copy(self, number: int, operand: Tensor) -> Tensor:
-        """An odd number is the transpose of the even one before it."""
+        """Copies an operand, once. An odd `number` is the transpose of the even one before it."""
         if (copy := self.copies.get(number // 2)) is None:
             copy = self.copies[number // 2] = (operand.t() if number % 2 else operand).clone()
         return copy.t() if number % 2 else copy

@@ -60,7 +60,10 @@ class Machine:
         sends_zeros: bool = False,
         residents: Residents | None = None,
     ) -> None:
-        """With `residents` it gathers those that are missing, which must be so on every rank."""
+        """If `residents` is given, the machine gathers the program's missing resident weights.
+
+        The same weights must be missing on every rank.
+        """
         self.program, self.receive, self.backlog = program, receive, backlog
         self.sends_zeros = sends_zeros  # in place of this rank's gradients
         self.live: dict[Gather, None] = {}
@@ -68,7 +71,7 @@ class Machine:
         self.microbatches: deque[int] = deque()
         self.dry = False  # pass over ops without running them
         self.residents = residents
-        self.early: dict[Weight, Gather] = {}  # that have run, by their first weight
+        self.early: dict[Weight, Gather] = {}  # finished early gathers, by their first weight
         self.missing: dict[Weight, Bucket] = {}  # by the first weight of their bucket
         for bucket in program.resident if residents else ():
             if missing := [weight for weight in bucket if weight.resident is None]:
@@ -129,7 +132,10 @@ class Machine:
         return pending
 
     def fill(self, due: Gather) -> None:
-        """Completes these residents, and starts the next. So one fill at a time has buffers."""
+        """Gathers the missing residents of `due`, waits, and then starts the next missing bucket.
+
+        So only one such gather has buffers at a time.
+        """
         if self.dry or not self.missing or not isinstance(due, ResidentGather):
             return
         self._start_fill(due.bucket[0], due)
@@ -156,7 +162,7 @@ class Machine:
         return Stop(FORWARD, label, gathered, level)
 
     def recompute(self, label: str, *gathered: Gather, level: int) -> None:
-        """Autograd drives this one: the backward that follows rebuilds at its first read."""
+        """Does nothing. The backward that follows rebuilds the activations at its first read."""
 
     def loss(self, *gathered: Gather) -> Stop:
         return Stop(LOSS, LOSS, gathered)
@@ -198,7 +204,10 @@ class Cursor:
             self.advance()
 
     def finish_despite_errors(self) -> None:
-        """Tries once more after running out of memory. The backlog will fail the scope."""
+        """Finishes the program, with one retry if memory runs out.
+
+        The backlog remembers that error, and will fail the scope.
+        """
         try:
             self.finish()
         except torch.OutOfMemoryError:
@@ -234,7 +243,7 @@ class Cursor:
         return found
 
     def skip_forward(self) -> None:
-        """Goes to the loss for free, then gathers again what the program holds there."""
+        """Moves to the loss without running ops, then gathers what the program holds there."""
         self.machine.dry = True
         self.finish()
         self.machine.dry = False

@@ -55,7 +55,10 @@ def obstacle(iteration: Iteration) -> str:
 
 
 def is_in_layer(iteration: Iteration) -> bool:
-    """Code between two layers counts for the first one's site, but is not in its backward."""
+    """Whether the running code is inside the layer of the current site.
+
+    Code between two layers counts for the first one's site, but is not in that layer's backward.
+    """
     calls = iteration.unit_calls
     return bool(calls) and calls[-1].label == iteration.recorder.site.label
 
@@ -68,7 +71,10 @@ def run_forward(
     recipes: Mapping[int, Rebuild],
     level: int,
 ) -> Sequence[Any]:
-    """The outputs after the first `results` are about to be saved. Some will be dropped."""
+    """Runs a region's forward kernels, and marks the saved values that `level` drops.
+
+    The outputs after the first `results` are the values that autograd is about to save.
+    """
     recipe = recipes[level] if level and recipes[level].dropped else None
     given, random = list(inputs), None
     if recipe is not None:
@@ -104,7 +110,10 @@ class _Call:
         return {storage: size for storage, size in found.items() if storage not in held}
 
     def needs_copy(self, value: Any) -> bool:
-        """Autograd lets the script overwrite an input that was not saved."""
+        """Whether recomputation needs its own copy of the input `value`.
+
+        Autograd lets the script overwrite an input that was not saved.
+        """
         if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
             return False
         return compat.storage_id(value) not in self.saved and self.hooks.owner(value) is None
@@ -178,7 +187,10 @@ class _Dropped(Note):
 
 
 class _Replay:
-    """Autograd owns it through the notes, so what it holds goes when their backward has run."""
+    """Rebuilds the values that one run of a region dropped.
+
+    Autograd owns this object through the notes, so what it holds is freed after their backward.
+    """
 
     def __init__(
         self,
@@ -263,7 +275,7 @@ def _copy_key(tensor: Tensor) -> tuple[Any, int]:
 
 
 def _span(tensor: Tensor) -> int:
-    """The elements from its first to its last, with the gaps of a strided view."""
+    """The number of elements from the tensor's first to its last, counting a view's gaps."""
     return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -272,7 +284,7 @@ def _copy_bytes(tensor: Tensor) -> int:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, which the kernels insist on, even if it is an expanded one."""
+    """Copies a tensor with its strides, even an expanded one. The kernels require those strides."""
     if not tensor.numel():
         return tensor
     flat = tensor.detach().as_strided((_span(tensor),), (1,))

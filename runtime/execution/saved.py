@@ -88,7 +88,7 @@ class SavedTensors:
 
     @staticmethod
     def push(iteration: Iteration, unit_call: Call | None) -> bool:
-        """False if it had nothing to add, and there is nothing to pop."""
+        """Installs the hooks. Returns False if none were needed, so there is nothing to pop."""
         outer = compat.saved_tensor_hooks()
         if outer is not None and unit_call is None:
             return False
@@ -142,8 +142,8 @@ class SavedTensors:
             profiler.saved(tensor)
         if self.outer is not None:
             return self.outer[0](tensor)
-        # An output would tie its node into a cycle. And hooks switch off autograd's own check for
-        # in-place changes.
+        # Detach, since a saved output would form a reference cycle with its node. Keep the version,
+        # since hooks switch off autograd's own check for in-place changes.
         return tensor.detach() if tensor.requires_grad else tensor, compat.version(tensor)
 
     @compat.untraced

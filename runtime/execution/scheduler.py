@@ -37,7 +37,7 @@ _HELD_WITHOUT_PLAN = 256 << 20
 
 
 class Microbatches(NamedTuple):
-    """Those of one accumulation step, on one rank or on all."""
+    """A summary of one accumulation step's microbatches, on one rank or merged over all."""
 
     most: int
     refusal: Any  # why a rank cannot take the step, or None; the least one counts
@@ -99,7 +99,7 @@ class Scheduler:
         self.coordinator.predictions.clear()
 
     def measure_again(self) -> None:
-        """The next call of each kind runs in the leanest way, and gives the next plan."""
+        """Makes the next call of each kind run with no program, and be profiled for a new plan."""
         for cache in self.plan_caches.values():
             cache.outdated = cache.trace is not None
 
@@ -192,7 +192,7 @@ class Scheduler:
         """Opens a scope with all ranks, in which each may call the model any number of times."""
         coordinator, own = self.coordinator, self.coordinator.residents.digest()
         scope = open_scope(coordinator, subject, own, if_equal)
-        # No backward comes to end their stay, so they stay until the last call.
+        # No backward will run to reshard these groups, so they stay unsharded until the scope ends.
         staying = [
             group
             for group in self.params.groups
@@ -216,8 +216,10 @@ class Scheduler:
         (wanted_by.add if program and program.early else wanted_by.discard)(self.params)
 
     def _reserved_for_others(self, cache: PlanCache) -> int:
-        """What other kinds of call hold at their loss, or else may need while this one is at its
-        own. It is rounded up, so that few plans serve.
+        """The bytes that this call must leave for calls of other kinds.
+
+        They cover what such calls hold at their loss, and what a `no_grad` call may need while this
+        one waits for its backward. The sum is rounded up, so that few distinct plans are needed.
         """
         at_loss, no_grad_peaks = self.coordinator.at_loss, self.coordinator.no_grad_peaks
         size = sum(each.holding() for each in at_loss if each.plan_cache is not cache)
@@ -235,7 +237,7 @@ class Scheduler:
         if not grad and reserved:
             self.coordinator.no_grad_peaks.setdefault(cache, 0)
         if not grad and cache.trace is None and residents.compared:
-            # It would else gather all weights, and the next call would gather them again.
+            # Keep this unplanned call's gathers if they fit, or the next call would repeat them.
             weights = {w for w in self.params.weights if w.may_be_resident and not w.retained}
             spare = self.planner.spare(len(self.coordinator.scopes) > 1) - reserved
             if (room := spare - sum(weight.unsharded_bytes for weight in weights)) >= 0:
@@ -245,7 +247,7 @@ class Scheduler:
             self.training = iteration.residents, iteration.room
 
     def _describe(self, subject: Subject) -> Subject:
-        """What must be equal on all ranks, and what tells one kind of call from another."""
+        """Adds to `subject` the fields that identify a kind of call. All ranks must match them."""
         trainable, digest = self.params.summary()
         return subject | {
             "model": self.params.id,
@@ -296,7 +298,7 @@ class Scheduler:
         return choice
 
     def learn(self, kind: str, report: Report, failed: bool) -> None:
-        """Takes all ranks' merged report. Every rank does, at the same agreement."""
+        """Applies the merged report of all ranks. Every rank calls this at the same agreement."""
         cache = self.plan_cache(kind)
         if report.shortage:
             self._lower_cap(cache, Shortage(report.shortage))

@@ -145,7 +145,10 @@ def _end_outermost(coordinator: Coordinator[P], scope: Scope[P], succeeded: bool
 def _agree_to_close(
     coordinator: Coordinator[P], error: BaseException | None
 ) -> tuple[Closing, BaseException | None]:
-    """Also this rank's error, which may have come only now."""
+    """Runs the closing agreement. Returns its merged result and this rank's error, if any.
+
+    That error is `error`, or one that was found while closing.
+    """
     outermost = len(coordinator.scopes) == 1
     try:
         error = error or _hidden_error(coordinator)
@@ -178,7 +181,8 @@ def _hidden_error(coordinator: Coordinator[P]) -> BaseException | None:
         )
     if (cause := coordinator.backlog.cause) is not None:
         return torch.OutOfMemoryError(cause)
-    # The device is still busy with a forward that has just ended. Its backward reads the answers.
+    # The device is still busy with a forward that has just ended, so that forward's checks for
+    # writes to weights are read after its backward.
     awaits = any(iteration.awaits_backward() for iteration in coordinator.scopes[-1].iterations)
     return coordinator.comparisons.first_error(but_latest=awaits)
 
@@ -196,7 +200,10 @@ def _reduce_leftovers(coordinator: Coordinator[P]) -> None:
 
 
 def _all_reduce_leftovers(coordinator: Coordinator[P]) -> bool:
-    """Every rank has run the same reductions, so every rank finds the same ones here."""
+    """All-reduces the gradients that still need it. Returns whether there were any.
+
+    Every rank has run the same reductions, so every rank finds the same ones here.
+    """
     gradients = coordinator.gradients
     buckets = into_buckets(gradients.partial() if gradients.scope.touched else [])
     for bucket in buckets:
@@ -234,4 +241,4 @@ def _learn(coordinator: Coordinator[P], merged: Closing) -> None:
         coordinator.models[int(model)].learn(kind, Report(*fields), merged.error is not None)
     if merged.error is not None:
         for each in list(coordinator.models.values()):
-            each.reshard()  # a gather that was to stay may have half run
+            each.reshard()  # a gather whose result is retained may be incomplete

@@ -25,7 +25,7 @@ class Staleness:
     def current(
         self, copies: Mapping[Weight, Copies], weights: Collection[Weight]
     ) -> dict[Weight, Tensor]:
-        """Those of `weights` that have a copy which is not stale."""
+        """Returns the up-to-date copies of `weights`, and records which copies were stale."""
         found = {}
         with compat.no_torch_function():
             for weight in weights:

@@ -15,7 +15,10 @@ from fsdpc.runtime.execution.saved import SavedTensors, SavedWeight
 
 
 def release_stashed(hooks: SavedTensors, outputs: Sequence[Tensor], first_node: int) -> None:
-    """For the Functions behind `outputs` that are no older than the number `first_node`."""
+    """Replaces the unsharded weights on each Function's `ctx` by notes, until its backward.
+
+    Covers the Functions behind `outputs` whose sequence number is at least `first_node`.
+    """
 
     def noted(value: Any) -> Any:
         owner = hooks.owner(value) if isinstance(value, Tensor) else None

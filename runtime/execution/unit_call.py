@@ -81,7 +81,7 @@ class UnitCall:
             self.unseen.update(weight for weight, shown in unhooked if shown() is None)
 
     def read_again(self) -> dict[Weight, Tensor]:
-        """The unsharded weights that it saved for backward."""
+        """Returns the unsharded weights that this call saved for backward, fetched again."""
         iteration = self.iteration.for_backward()
         # A forward that differentiates goes on to save more.
         if iteration.borrower != (self, len(self.saved)):
@@ -91,10 +91,10 @@ class UnitCall:
         return iteration.borrowed
 
     def read_all_first(self, outputs: Sequence[Tensor]) -> None:
-        """Has its backward ask for all weights before it computes.
+        """Makes this call's backward fetch all of its weights before it computes.
 
-        Which experts a rank reads, and when, depends on its tokens. A rank that asked for one
-        later would wait for ranks that are in the layer's all-to-all, waiting for it.
+        Which experts a rank reads, and when, depends on its tokens. A rank that asked for a weight
+        later would deadlock with ranks that wait for it in the layer's all-to-all.
         """
         self.saved |= dict.fromkeys(self.gathered)
 
@@ -119,7 +119,7 @@ class UnitCall:
                     )
 
     def check_unchanged(self, by_value: bool = False) -> None:
-        """A write to an unsharded weight would be lost at the reshard."""
+        """Checks that the layer did not write to an unsharded weight. A reshard would lose that."""
         # A write through `.data` leaves no mark, so a first step compares the values too.
         by_value |= self.iteration.profiler is not None and self.iteration.program is None
         by_value &= not compat.in_backward()
@@ -136,7 +136,7 @@ class UnitCall:
                 raise lost_write(self.label, weight)
 
     def holds(self, weight: Weight) -> bool:
-        """Whether it has a copy of the weight's present values."""
+        """Whether this call has an up-to-date unsharded copy of `weight`."""
         return weight in self.gathered and not self.has_changed(weight)
 
     def has_changed(self, weight: Weight) -> bool:
@@ -185,7 +185,9 @@ def deposit_unplanned(
 def _catch_plain_gradients(
     params: ParamSet, coordinator: Coordinator[Iteration], weight: Weight
 ) -> None:
-    """A custom autograd Function takes the sharded parameter as it is, computes on the unsharded
+    """Hooks the parameter, so that plain-tensor gradients that reach it are reduced.
+
+    A custom autograd Function takes the sharded parameter as it is, computes on the unsharded
     weight under `no_grad`, and returns this rank's unsharded gradient straight to the parameter.
     """
     # The node is not ours to collect, so its hook must not keep the model alive.
@@ -254,7 +256,10 @@ class _Collect(torch.autograd.Function):
 
 
 class _Attach(torch.autograd.Function):
-    """Made just before the layer's own nodes, so autograd runs it just after them."""
+    """The autograd node that collects the gradients of one layer call's unsharded weights.
+
+    The node is made just before the layer's own nodes, so autograd runs it just after them.
+    """
 
     @staticmethod
     def forward(
@@ -291,7 +296,10 @@ class _Attach(torch.autograd.Function):
 
 
 def _add_hook(hooks: dict[Weight, list[Hook]], weight: Weight, hook: Hook) -> None:
-    """Under tensor parallelism a forward may hook a replicated weight, to sum its gradient."""
+    """Records a hook on the gradient of an unsharded weight.
+
+    Under tensor parallelism a forward may hook a replicated weight, to sum its gradient.
+    """
     hooks.setdefault(weight, []).append(hook)
 
 

@@ -95,7 +95,10 @@ def _copy_probe(comm: Communicator, size: int) -> Callable[[], float]:
 
 
 def _link_probe(comm: Communicator, typical_bytes: int) -> Callable[[Channel], LinkCosts]:
-    """Needs no more memory than gathering and reducing a layer of `typical_bytes` would."""
+    """Allocates buffers, and returns a function that times gathers and reductions on `comm`.
+
+    The probe needs no more memory than gathering and reducing a layer of `typical_bytes` would.
+    """
     width = max(min(typical_bytes, comm.platform.largest_probe) // (4 * comm.size), 2)
     unsharded = torch.zeros(comm.size, width, dtype=torch.float32, device=comm.device)
     shard = torch.zeros(width, dtype=torch.float32, device=comm.device)
@@ -145,7 +148,7 @@ class DeviceRates(NamedTuple):
 
 
 def measure_device(comm: Communicator, dtype: torch.dtype, typical_bytes: int) -> DeviceRates:
-    """A matrix product and a copy, on matrices no larger than a weight of `typical_bytes`."""
+    """Times a matrix product and a copy, on matrices no larger than a weight of `typical_bytes`."""
     device, streams = comm.device, comm.streams
     dtype = dtype if dtype.is_floating_point else torch.float32
     side = math.isqrt(min(typical_bytes, comm.platform.largest_probe) // dtype.itemsize)

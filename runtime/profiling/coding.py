@@ -19,13 +19,13 @@ class CodingCosts(NamedTuple):
     decode_seconds_per_element: float = 0.0
 
     def seconds(self, weight: Weight) -> float:
-        """For one gather: a rank encodes its own row, and decodes all."""
+        """The coding time of one gather, in which a rank encodes its own row and decodes all."""
         each = self.encode_seconds_per_element + weight.comm.size * self.decode_seconds_per_element
         return self.latency + weight.layout.widest * each
 
 
 def measure_coding(weights: Sequence[Weight], code: torch.dtype) -> CodingCosts:
-    """Needs about the memory that a gather of the largest would."""
+    """Times encoding and decoding, in about the memory that gathering the largest weight needs."""
     if not weights:
         return CodingCosts()
     weight = max(weights, key=lambda each: each.unsharded_bytes)
@@ -33,7 +33,7 @@ def measure_coding(weights: Sequence[Weight], code: torch.dtype) -> CodingCosts:
     width = min(weight.unsharded_bytes, comm.platform.largest_probe) // dtype.itemsize // comm.size
 
     def timed(work: Callable[[], None]) -> float:
-        # On a CPU this thread's own time counts, which a busy moment of the machine leaves alone.
+        # On a CPU, use this thread's CPU time, which other load on the machine does not inflate.
         start, began = streams.mark(), streams.launch_clock()
         work()
         return streams.launch_clock() - began or streams.seconds(start, streams.mark())

@@ -22,7 +22,9 @@ _EAGER_TEMPORARIES = {FORWARD: 2, BACKWARD: 3}
 
 
 class Recorder:
-    """A forward site runs from a layer's entry to the next entry. A backward site runs from the
+    """Records the order of a step's sites, and the weights that each reads and writes.
+
+    A forward site runs from a layer's entry to the next entry. A backward site runs from the
     previous layer's gradients to this layer's, so it starts before its label is known.
     """
 
@@ -65,7 +67,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def counting_for(self, site: Site) -> Iterator[None]:
-        """The block does work that an earlier site left, and is part of that one's time."""
+        """Adds the block's time to `site`, the earlier site that deferred this work."""
         running, current = self.is_running, self.site
         self.pause()
         self.site = site
@@ -84,7 +86,7 @@ class Recorder:
 
 
 class Stopwatch(Recorder):
-    """Also times the sites, at next to no cost."""
+    """A recorder that also times the sites, at next to no cost."""
 
     def __init__(self, size: Size, streams: Streams) -> None:
         super().__init__(size)
@@ -138,14 +140,14 @@ class Stopwatch(Recorder):
             self.resume()
 
     def stop(self) -> None:
-        """The step has ended. What compiles later does not spoil its times."""
+        """Ends the timing of the step. Compiling that happens later does not spoil its times."""
         self.pause()
         if self.frames is not None:
             self.compiled |= compat.frames_traced() != self.frames
         self.frames = None
 
     def trace(self, timed: bool = True) -> Trace:
-        """If it is `timed`, the host waits for the device to finish the step."""
+        """Returns the trace. With `timed`, the host first waits for the device to finish."""
         self.stop()
         for site, start, end in self.spans if timed else ():
             site.seconds += self.streams.seconds(start, end)
@@ -154,7 +156,7 @@ class Stopwatch(Recorder):
 
 
 class Profiler(Stopwatch):
-    """Also follows the memory, which slows the step."""
+    """A stopwatch that also tracks the memory of activations, which slows the step."""
 
     def __init__(self, size: Size, streams: Streams, weights: Container[int | None]) -> None:
         """`weights` holds the storages of the unsharded weights that are in use at the moment."""
@@ -218,19 +220,22 @@ class Profiler(Stopwatch):
         return self._count(tensor.untyped_storage())
 
     def outlives_site(self, weight: Tensor) -> None:
-        """The plan counts an unsharded weight for this site. Later it is an activation."""
+        """Counts an unsharded weight as an activation once its site has released it.
+
+        Until then the plan already counts the weight.
+        """
         if not self.watch(weight):
             self.outliving.add(weight.untyped_storage())
 
     def forget(self, tensor: Tensor | None) -> None:
-        """It is no activation any more, although it lives on."""
+        """Stops counting `tensor` as an activation, although it stays alive."""
         if tensor is not None and (key := compat.storage_id(tensor)) in self.storages:
             del self.storages[key]
             self.live -= tensor.untyped_storage().nbytes()
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
-        """Times our own work, even in the midst of the script's."""
+        """Times the block even at the loss, where the clock is paused for the script's own code."""
         if self.started is not None or self.site.kind != LOSS:
             yield
             return
@@ -261,7 +266,7 @@ class Profiler(Stopwatch):
         return self.live - sum(size for key, size in storages.items() if key in self.storages)
 
     def count_as_live(self, size: int) -> object:
-        """Counts bytes that were dropped, until the result is dropped too."""
+        """Counts `size` dropped bytes as live, until the returned token is freed."""
         self.live += size
         self.reach(self.live)
         weakref.finalize(token := set[None](), self._uncount, size).atexit = False
@@ -272,24 +277,27 @@ class Profiler(Stopwatch):
         self.live -= size
 
     def computed(self, work: float, obstacle: str) -> None:
-        """A region ran. `obstacle` is why its forward could drop nothing, if so."""
+        """Records that a region ran. `obstacle` is why its forward could drop nothing, if so."""
         self.work += work
         self.site.obstacle = self.site.obstacle or obstacle
 
     def could_drop(self, frees: Sequence[int], work: Sequence[float]) -> None:
-        """What each level would do to the region that has just run."""
+        """Adds the bytes freed and the work repeated, by level, for the region that just ran."""
         self.site.frees = list(map(sum, zip_longest(self.site.frees, frees, fillvalue=0)))
         self.work_again = list(map(sum, zip_longest(self.work_again, work, fillvalue=0.0)))
 
     def could_defer(self, products: Mapping[int, float], operand_bytes: int, work: float) -> None:
-        """Of the backward region that has just run. `work` is that of copying the operands."""
+        """Records the products that the backward region which just ran could defer.
+
+        `products` has their work by weight id. `work` is that of copying their operands.
+        """
         for weight, each in products.items():
             self.products[weight] = self.products.get(weight, 0.0) + each
         self.site.operand_bytes += operand_bytes
         self.operand_work += work
 
     def read_in_backward(self, label: str, weight: Weight) -> None:
-        """A recomputation would read the weight, even if the backward itself does not."""
+        """Records that a recomputation would read `weight`, even if the backward does not."""
         self.replay_reads.setdefault(label, set()).add(weight.id)
 
     def reach(self, live: int) -> None:

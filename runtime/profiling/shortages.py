@@ -25,7 +25,7 @@ class Shortage(enum.IntEnum):
 
 
 class MemoryCap:
-    """`bytes` changes only with reports that all ranks see.
+    """An upper limit on the automatic budget. Only reports that all ranks see change it.
 
     Time is counted in optimizer steps. Calls would not do: the tokens of one `generate` would lift
     the cap before any training step had tried it.
@@ -38,7 +38,7 @@ class MemoryCap:
         self.since: int | None = None  # the step of the latest shortage or lift
 
     def lower(self, budget: int | None, shortage: Shortage) -> bool:
-        """`budget` is that of a leaner plan, if there is one. True if the cap has moved."""
+        """Lowers the cap to `budget`, that of a leaner plan if there is one. True if it moved."""
         if self.bytes == self.lasting and self.since is not None:
             # A shortage soon after the cap was lifted shows that the larger plan is the cause.
             self.patience = _FIRST_PATIENCE if self._is_calm() else self.patience * _BACK_OFF

@@ -1,4 +1,7 @@
-"""Each site's typical time, from a few ordinary steps. A profiled one is slower, and alone."""
+"""Measures each site's typical time over a few ordinary steps.
+
+A profiled step is a poor guide, because it runs slower and is a single sample.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,13 @@ from collections import Counter
 from fsdpc.runtime.profiling.recorder import Stopwatch
 from fsdpc.runtime.profiling.trace import Site, Trace
 
-_STEPS = 4  # that are timed. On a GPU the last one is never read.
+_STEPS = 4  # the number of timed steps. On a GPU the last one's times are never read.
 # Steps that compile, or whose inputs are far smaller than planned for, give no sample.
 _MOST_TRIES = 16
 
 
 class Timing:
-    """Sampling is each rank's own business. Only its result is shared."""
+    """Collects samples of the sites' times. Each rank samples alone, and shares only the result."""
 
     def __init__(self) -> None:
         self.samples: list[dict[str, float]] = []
@@ -45,7 +48,7 @@ class Timing:
         }
 
     def apply(self, seconds: dict[str, float], planned: Trace) -> None:
-        """Every rank's timing ends with the first results."""
+        """Writes the agreed times into `planned`, and stops sampling, even if it was unfinished."""
         self.tries_left, self.unread = 0, None
         for key, site in _keyed(planned).items():
             site.seconds = seconds.get(key, site.seconds)

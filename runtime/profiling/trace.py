@@ -102,7 +102,10 @@ class Site:
 
 @dataclass
 class Trace:
-    """Memory is counted as if every layer kept everything, whatever level it ran at."""
+    """The sites of a step, in order, with their time and memory.
+
+    Memory is counted as if every layer kept everything, whatever level it ran at.
+    """
 
     sites: list[Site]
     size: Size
@@ -125,9 +128,10 @@ class Trace:
         return Trace(_around_one_loss(sites), size, optimizer_seconds=seconds)
 
     def without_head(self) -> Trace:
-        """Less the memory of the sites around the loss, and of the outputs that the script held.
+        """Returns the trace without the memory of the sites around the loss, or of held outputs.
 
-        A chunked loss takes as much for any number of tokens, so that must not be scaled up.
+        Held outputs are those that the script kept. A chunked loss takes the same memory for any
+        number of tokens, so that memory must not be scaled up.
         """
         at = next((i for i, site in enumerate(self.sites) if site.kind == LOSS), len(self.sites))
         sites, held = list(self.sites), self.sites[-1].live
@@ -171,7 +175,10 @@ class Trace:
 
 
 def _around_one_loss(sites: list[Site]) -> list[Site]:
-    """Traces that differ a lot may be aligned without pairing their losses."""
+    """Merges the loss sites into one, with forward sites before it and backward sites after.
+
+    `Trace.join` may fail to pair the losses of traces that differ a lot.
+    """
     losses = [index for index, site in enumerate(sites) if site.kind == LOSS]
     if len(losses) < 2:
         return sites
