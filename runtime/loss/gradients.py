@@ -40,7 +40,7 @@ class _Ports(torch.autograd.Function):
 
 
 def _take_state(ctx: Any) -> Any:
-    """Frees it as autograd frees what a node has saved."""
+    """Returns `ctx.state`, and frees it unless the graph is retained, as for saved tensors."""
     state = ctx.state
     if state is None:
         raise RuntimeError(
@@ -53,7 +53,7 @@ def _take_state(ctx: Any) -> Any:
 
 
 class _Project(torch.autograd.Function):
-    """Gets a gradient only from uses of the dense logits."""
+    """The logits' autograd node. It gets a gradient only from uses of the dense logits."""
 
     @staticmethod
     def forward(ctx: Any, head: Head, make: Callable[[], Tensor], *ports: Tensor | None) -> Tensor:
@@ -95,7 +95,10 @@ def project(head: Head, make: Callable[[], Tensor], *inputs: Tensor | None) -> T
 
 
 def ports_behind(logits: Tensor, head: Head) -> tuple[Tensor | None, ...] | None:
-    """Where the logits' gradient would go. None if anything but torch's own ops is on its way."""
+    """Returns the `_Ports` outputs for the hidden states, weight and bias behind `logits`.
+
+    Returns None unless only torch's own ops lie between `logits` and the head's live node.
+    """
     if not (logits.requires_grad and torch.is_grad_enabled()):
         return (None,) * 3
     node: Any = logits.grad_fn
@@ -112,10 +115,10 @@ class Loss(NamedTuple):
     reduction: str
     dim: int  # of the classes, in the logits
     buffer: Buffer  # like that of the logits, but with no values that the script could write to
-    normalises: bool  # it is not a mere pick from log-probabilities
+    normalises: bool  # the loss applies log_softmax itself, unlike nll_loss and gather
 
     def shares(self) -> Tensor:
-        """Of each label's loss in the result."""
+        """Returns the weight of each label's loss in the reduced result."""
         shares = self.counted.to(exact_dtype(self.problem.head.weight.dtype))
         return shares / shares.sum().clamp(min=1) if self.reduction == "mean" else shares
 
@@ -165,7 +168,7 @@ class _Chunked(torch.autograd.Function):
 
 
 def _dense_gradient(loss: Loss, port: Tensor, grad: Tensor) -> Tensor:
-    """Of the logits, for a hook on them or for a second derivative."""
+    """Returns the gradient of the dense logits, for a hook on them or a second derivative."""
     _, rows, labels, _, smoothing = loss.problem
     create_graph = torch.is_grad_enabled()
     values = loss.buffer.compute(rows)

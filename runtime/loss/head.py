@@ -18,7 +18,10 @@ LEAST_ROWS, _MOST_ROWS, _MOST_CHUNKS = 128, 2048, 32
 
 
 def chunk_rows(width: int, tokens: int = 0) -> int:
-    """Each chunk adds to the weight's gradient. With `width` rows it is as large as that."""
+    """Returns the rows per chunk: about `width`, the hidden size.
+
+    Each chunk adds to all of the weight's gradient, and `width` rows of logits are that large.
+    """
     return max(min(max(width, LEAST_ROWS), _MOST_ROWS), -(-tokens // _MOST_CHUNKS))
 
 
@@ -61,7 +64,7 @@ class Head:
         self.outcome = Outcome()
         self.node: Callable[[], Any] = lambda: None  # the logits' autograd node, while it lives
         self.is_observed = False  # the script wants the gradient of the logits themselves
-        self.rows_to_spare = self.tokens // 4  # for small reads, which keep nothing
+        self.rows_to_spare = self.tokens // 4  # a budget for small reads, which are not cached
 
     def check_unchanged(self) -> None:
         if compat.version(self.weight) != self.version:
@@ -112,7 +115,7 @@ class Buffer:
 
     def __init__(self, head: Head, rows: Tensor | None, steps: tuple[RowOp, ...]) -> None:
         """`rows` is None for all of them, in order."""
-        self.head: Head | None = head  # until it has values
+        self.head: Head | None = head  # None once `values` is computed
         self.origin = weakref.ref(head)
         self.rows, self.steps = rows, steps
         self.values: Tensor | None = None
@@ -130,7 +133,7 @@ class Buffer:
         return self.rows
 
     def compute(self, rows: Tensor | None) -> Tensor:
-        """Those rows of the head's output, after this buffer's steps."""
+        """Computes `rows` of the head's output (all, if None), and applies this buffer's steps."""
         head = self.head
         assert head is not None
         with head.computing():

@@ -68,7 +68,7 @@ def may_be_head(weight: Weight) -> bool:
 
 
 class Heads:
-    """Those of one model."""
+    """Tracks one model's output projections, and decides which calls get lazy logits."""
 
     def __init__(self, coordinator: Coordinator[Iteration]) -> None:
         self.coordinator = coordinator
@@ -81,7 +81,7 @@ class Heads:
         # a row whose lazy logits were dense in the end.
         self.idle: Counter[tuple[Weight, bool]] = Counter()
         self.wasted: Counter[tuple[Weight, bool]] = Counter()
-        self.chunked: set[tuple[Weight, bool]] = set()  # at some time
+        self.chunked: set[tuple[Weight, bool]] = set()  # has ever had a chunked loss
         self.recent: deque[tuple[tuple[Weight, bool], Outcome]] = deque(maxlen=64)
         self.latest: dict[bool, tuple[str, int, Outcome]] = {}  # with its rows to a chunk
 
@@ -116,7 +116,11 @@ class Heads:
             self.suspects = ()
 
     def _most_dense(self, weight: Weight, grad: bool) -> int:
-        """A plan for a chunked loss has no room for the dense loss of a whole chunk."""
+        """Returns the largest input size at which a call is not watched for this head.
+
+        The limit drops once the loss has been chunked, because a plan for a chunked loss has no
+        room for the dense loss of a whole chunk.
+        """
         return LEAST_ROWS if (weight, grad) in self.chunked else chunk_rows(min(weight.shape))
 
     def may_chunk(self) -> bool:
@@ -125,10 +129,11 @@ class Heads:
         return any(max(self.wasted[key], self.idle[key]) < _PATIENCE for key in keys)
 
     def note_read(self, weight: Weight) -> None:
-        """A model that takes its head's weight has a loss of its own, as under TRL.
+        """Counts a direct read of `weight` as a use of the head, so that calls stay watched.
 
-        Its code stays uncompiled. Dynamo would break the graph at that read, and would compile the
-        rest only from the third step on, when the other ranks have long finished compiling.
+        A model that reads its head's weight has a loss of its own, as under TRL, and its code stays
+        uncompiled. Dynamo would break the graph at that read, and would compile the rest only from
+        the third step on, when the other ranks have long finished compiling.
         """
         self.multiplied.add(weight)
 
@@ -211,7 +216,7 @@ class Heads:
 
 
 def not_watching() -> AbstractContextManager[None]:
-    """Goes around a unit that an uncompiled one calls, because Dynamo would trace the mode."""
+    """Suspends the `_Products` mode while a nested unit runs, because Dynamo would trace it."""
     return compat.without_function_modes(_Products) if compat.count_function_modes() else _NOTHING
 
 
@@ -227,7 +232,7 @@ def _is_head(hidden: Any, matrix: Any, bias: Any) -> bool:
 
 
 def _profiler(coordinator: Coordinator[Iteration]) -> Profiler | None:
-    """That of the step which is running, or is waiting for the script's loss."""
+    """Returns the profiler of the step that is running, or is waiting for the script's loss."""
     iteration = coordinator.iteration or next(reversed(list(coordinator.at_loss)), None)
     return iteration.profiler if iteration else None
 

@@ -25,7 +25,10 @@ class Transform(NamedTuple):
 
     @staticmethod
     def of(steps: tuple[RowOp, ...]) -> Transform | None:
-        """None if the steps have another form. Casts do not count: the kernel works in fp32."""
+        """Folds `steps` into one Transform, or returns None if they do not fit its form.
+
+        Casts are ignored, because the kernel works in fp32.
+        """
         inner, is_capped, outer, is_normalised = Transform()
         for kind, args in steps:
             if kind == "log_softmax":

@@ -39,7 +39,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls, buffer: Buffer, like: Tensor, device: torch.device) -> LazyLogits:
-        """It takes the layout and dtype of `like`."""
+        """Makes a tensor with the layout and dtype of `like`, but no memory."""
         lazy = compat.tensor_without_memory(cls, like, device)
         lazy.buffer = buffer
         return lazy
@@ -134,7 +134,7 @@ def _observe(tensors: Any) -> None:
 
 
 def _set_data(target: Tensor, source: Tensor) -> None:
-    """torch's setter takes the layout of `source`, and knows nothing of a buffer."""
+    """Sets `target.data = source`. torch's own setter would take the layout but not the buffer."""
     with compat.no_torch_function():
         values = _values(source) if isinstance(source, LazyLogits) else source.data
         if not isinstance(target, LazyLogits):
@@ -207,7 +207,7 @@ def _steps(
 
 
 def _choose_rows(logits: LazyLogits, dim: int, indices: list[Tensor | None]) -> Any:
-    """As in `logits[mask]`."""
+    """Selects rows lazily, as for `logits[mask]`. Returns NotImplemented for other indexing."""
     indexed = sum(1 if index is None else _dims_indexed(index) for index in indices)
     if dim != logits.dim() - 1 or indexed > dim:
         return NotImplemented
@@ -232,7 +232,7 @@ def _run_dense(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return sources[-1][0]
 
     def restore(result: Tensor) -> Tensor:
-        """An op that writes returns the tensor that it wrote to."""
+        """Maps an in-place op's result back to the lazy logits that the op wrote to."""
         for values, logits in sources:
             if result is values:
                 compat.take_layout(logits, values)
@@ -245,7 +245,10 @@ def _run_dense(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _few_rows(logits: LazyLogits) -> Tensor | None:
-    """A read such as `logits[:, -1]` computes only its own rows, unless there are many such."""
+    """Computes only the rows of a small read, such as `logits[:, -1]`.
+
+    Returns None if the read needs the whole buffer, or would exceed `head.rows_to_spare`.
+    """
     buffer, head = logits.buffer, logits.buffer.head
     if head is None or (dim := class_dim(logits, head.classes)) is None:
         return None

@@ -39,7 +39,10 @@ def project(head: Head, hidden: Tensor, logits: Tensor) -> None:
 
 
 def hidden_gradient(head: Head, of_logits: Tensor) -> Tensor:
-    """The small part comes first, so that the large one is rounded only once."""
+    """Returns the gradient of a chunk's hidden states.
+
+    The few unaligned classes come first, so that the large product is rounded only once.
+    """
     first, *others = reversed(_parts(head))
     gradient = of_logits[:, first] @ head.weight[first]
     for part in others:

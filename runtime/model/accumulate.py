@@ -34,7 +34,7 @@ class _Refusal(NamedTuple):
 
 def refuse(model_state: ModelState, name: str, error: Exception) -> None:
     """Stands in for `accumulate` on a rank that has `error` to raise. The others raise too."""
-    if model_state.coordinator.scopes:  # its close will tell them
+    if model_state.coordinator.scopes:  # closing the open scope will tell the other ranks
         return
     rank = dist.get_rank()
     message = (
@@ -88,7 +88,7 @@ def accumulate(
                 # The reduce-scatter divides by the number of ranks.
                 (loss * (share * len(peers.ranks))).backward()
 
-    # One of weight zero may have a loss of NaN, as when all its labels are masked.
+    # A microbatch of weight zero may have a loss of NaN, as when all its labels are masked.
     skipped = {index for index, weight in enumerate(weights) if not weight}
     run_microbatches(model_state, name, microbatches, run, skipped, own, check, begin)
     if not peers.alone:
@@ -115,7 +115,7 @@ def run_microbatches(
     if scopes := model_state.coordinator.scopes:
         raise RuntimeError(f"{name} was called inside {scopes[-1].what}. Call it outside.")
     sizes, count = [Size.of(microbatch) for microbatch in microbatches], len(microbatches)
-    # The last of the largest, because the first may have kernels to compile.
+    # Profile the last of the largest microbatches, because the first may compile kernels.
     largest = max(range(count), key=lambda index: (sizes[index], index), default=None)
     size = functools.reduce(Size.union, sizes, Size())
     own = own or Microbatches(count, None, count, count)
@@ -136,7 +136,7 @@ def run_microbatches(
 
 
 def reduce_held_gradients(model_state: ModelState) -> None:
-    """Those that `no_sync` has left, by a step of no microbatches. All ranks call it."""
+    """Reduces the gradients left by `no_sync`, in a step of no microbatches. All ranks call it."""
     if any(weight.model == model_state.id for weight in model_state.coordinator.gradients.pending):
         with model_state.params.syncing(True), torch.enable_grad():
             run_microbatches(model_state, "reducing held gradients", (), lambda _: None)

@@ -1,4 +1,7 @@
-"""Builds a model's state. Each `fully_shard` or `torch.compile` call takes over those inside."""
+"""Builds a model's state.
+
+Each `fully_shard` or `torch.compile` call takes over the states of submodules sharded earlier.
+"""
 
 from __future__ import annotations
 
@@ -92,7 +95,7 @@ def shard(
 
 
 def set_precision(model_state: ModelState, policy: MixedPrecisionPolicy) -> None:
-    """For the groups that have no policy. Plans that counted other bytes are dropped."""
+    """Gives `policy` to the groups that have none, and drops plans made for the old dtypes."""
     groups = [each for each in model_state.params.groups if each.policy == MixedPrecisionPolicy()]
     for group in groups:
         model_state.reshard(group)
@@ -119,7 +122,7 @@ def _check_reshard(group: Group, cuts: dict[Tensor, Cut]) -> None:
 
 
 def _check_ties(units: Sequence[Unit], group: Group) -> None:
-    """A weight that an earlier group took keeps that group's settings."""
+    """Raises if a tied weight is already sharded with other policies, which it would keep."""
     for table, name in slots_of([owner for unit in units for owner in unit.owners]):
         weight = weight_of(parameter.successor(table[name]))
         if weight is None or not group.by_hand:
@@ -152,7 +155,7 @@ def _install(model_state: ModelState, units: Sequence[tuple[Unit, Group]]) -> No
 
 
 def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """An independent model that is sharded alike. It needs no collective."""
+    """Implements `deepcopy`: returns an independent model, sharded alike, with no collective."""
     source = model_state_for(model)
     if source is not None and source.model is model:
         source.reshard()
@@ -225,5 +228,5 @@ def _is_ours(param: Tensor) -> bool:
 def asked_cuts(
     params: Sequence[tuple[str, Tensor]], choose: Callable[[Any], Any] | None = None
 ) -> dict[Tensor, Cut]:
-    """Checks each parameter before anything is changed."""
+    """Validates each parameter and returns the cut requested for it. Nothing is changed yet."""
     return {param: asked_cut(name, param, choose) for name, param in params}

@@ -117,7 +117,10 @@ class Boundary:
         return output
 
     def _may_run_head(self, suspects: Collection[Weight]) -> bool:
-        """Or a loss. The modules above the layers may use any weight."""
+        """True if this module may run the output projection or the loss.
+
+        `suspects` are the possible head weights. A module above the layers may use any of them.
+        """
         if not suspects or type(self.unit.module).forward is nn.Embedding.forward:
             return False
         if has_foreign_hooks():  # a checkpoint must find the same kernels when it recomputes
@@ -126,7 +129,7 @@ class Boundary:
 
 
 def head_candidates(boundaries: Sequence[Boundary], weights: Sequence[Weight]) -> list[Weight]:
-    """Those of `weights` that are shaped as a head's, and that are not just a layer's."""
+    """Returns the weights that are shaped like an output projection, and not only a layer's."""
 
     def kind(boundary: Boundary) -> object:
         return type(boundary.unit.module), *(weight.shape for weight in boundary.weights)

@@ -35,7 +35,7 @@ class DataWatch(TorchFunctionMode):
 
 
 def mentions_data(function: Any, owner: object, seen: set[CodeType]) -> bool:
-    """Whether it names `.data`, or a function or method of the script's that it names does."""
+    """True if `function` names `.data`, itself or through functions and methods of its module."""
     function = getattr(function, "func", function)
     if not inspect.isroutine(function):
         function, owner = getattr(type(function), "__call__", None), function  # noqa: B004

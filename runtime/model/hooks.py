@@ -24,7 +24,7 @@ class Hooks:
     def refresh(self) -> None:
         if list(itertools.chain(*self.tables)) == self.seen:
             return
-        # Its recomputation calls the module anew, so its forward must enclose the boundary too.
+        # The composable checkpoint recomputes by calling the module, so it must wrap the boundary.
         self.checkpoint = compat.take_checkpoint_hooks(self.unit.module) or self.checkpoint
         self.seen = list(itertools.chain(*self.tables))
         hooks = [hook for table in self.tables for hook in table.values()]

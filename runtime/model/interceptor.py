@@ -56,7 +56,10 @@ def intercept(model_state: ModelState) -> None:
 
 
 def _call_together(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A rank that finishes early serves the others' gathers until they finish too."""
+    """Runs a method such as `generate` in one scope on all ranks.
+
+    A rank that finishes early serves the others' gathers until they finish too.
+    """
     method, model_state = getattr(type(module), name), model_state_for(module)
     if model_state is None or model_state.coordinator.scopes:
         return method(module, *args, **kwargs)

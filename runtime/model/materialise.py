@@ -50,7 +50,10 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _poison(tensor: Tensor) -> Any:
-    """None where every value of the dtype is a likely one."""
+    """Returns the value that marks `tensor` as uninitialised, or None if its dtype has none.
+
+    In such a dtype, every value is a likely one.
+    """
     if tensor.is_floating_point():
         return torch.nan
     return -0x5EEDBAD if tensor.dtype in (torch.int32, torch.int64) else None

@@ -20,7 +20,10 @@ class Sharded(Protocol):
 
 
 def measure(own: Sharded, models: Mapping[int, Any], platform: Platform, planned: int) -> Resident:
-    """`models` are all that share the device. `planned` are live bytes that a plan counts."""
+    """Measures the memory that stays allocated between the steps of `own`.
+
+    `models` are all the models on the device. `planned` is the live bytes that a plan counts.
+    """
     shards = _model_bytes(own)
     state, step, existing = footprint(own.weights)
     other = 0

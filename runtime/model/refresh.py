@@ -31,7 +31,10 @@ _TIE_CUT = (
 
 
 def refresh_weights(params: ParamSet, group: Group, owner: Owner) -> None:
-    """The caller has turned `__torch_function__` off."""
+    """Updates the group's weights for parameters that were replaced, cast, frozen or written to.
+
+    The caller has turned `__torch_function__` off.
+    """
     params.hide(group)
     for weight in params.groups[group]:
         table, name = weight.slots[0]

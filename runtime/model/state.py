@@ -66,7 +66,10 @@ class Compiler(Protocol):
 
 
 class ModelState:
-    """Lower packages know it only as a `Planner`, a `Learner` and a parameter's `Owner`."""
+    """All that fsdpc keeps for one sharded model.
+
+    Lower packages see it only through the `Planner`, `Learner` and `Owner` protocols.
+    """
 
     compiler: Compiler
 
@@ -202,7 +205,7 @@ class ModelState:
             yield started[0], self.heads.review() or started[1]
 
     def number_loss(self, identity: object) -> int:
-        """Ranks know a loss function by the order in which they first saw it."""
+        """Numbers loss functions in the order of first use, so that ranks can compare them."""
         return self.losses.setdefault(identity, len(self.losses) + 1)
 
     def to_device(self, inputs: Any) -> Any:
@@ -215,7 +218,7 @@ class ModelState:
                 refresh.refresh_weights(self.params, group, self)
 
     def refresh(self) -> None:
-        """Notices what the script has changed. It works once in each scope."""
+        """Picks up the script's changes to the model. Inside a scope, it checks only once."""
         scopes = self.coordinator.scopes
         if scopes and self.refreshed_in is not None and self.refreshed_in() in scopes:
             return
@@ -308,7 +311,10 @@ class ModelState:
         return functools.partial(self.heads.run, func, weight)
 
     def before_write(self, weight: Weight) -> None:
-        """Inside a step the values may come from gathered copies, so none may be rounded."""
+        """Notes a write to `weight` inside a step, and raises if that step's gathers are rounded.
+
+        The written values may come from gathered copies, so rounding errors could reach the shard.
+        """
         if (iteration := self.coordinator.iteration) is not None:
             iteration.params.is_written_in_steps = True
             if iteration.rounding or iteration.rounding_again:
@@ -324,7 +330,7 @@ class ModelState:
             self.coordinator.residents.drop(self.params.groups[group])
 
     def drop_kept_weights(self) -> None:
-        """Forwards that await their backward will gather again."""
+        """Frees the weights kept for pending backwards, which will gather them again."""
         for iteration in at_loss(self.params, self.coordinator):
             iteration.drop_weights()
 

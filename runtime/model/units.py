@@ -59,7 +59,10 @@ def parse_layer_names(value: Any, source: str) -> tuple[LayerName, ...]:
 def find_units(
     model: nn.Module, names: Sequence[LayerName] | None, taken: Collection[nn.Module] = ()
 ) -> list[Unit]:
-    """Parents come before their children. Modules in `taken` are the layers, and cut already."""
+    """Splits `model` into units, parents before their children.
+
+    If `taken` is given, its modules are the layers. They are sharded already, and get no new unit.
+    """
     layers = set(taken) or _find_layers(model, names)
     units: dict[nn.Module, Unit] = {}
 

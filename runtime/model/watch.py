@@ -15,12 +15,15 @@ from fsdpc.runtime.model.wrappers import check_wrapper
 class Registrations:
     def __init__(self) -> None:
         self.count = 0
-        # Only their new children count, since a forward that slices a ModuleList registers some.
+        # Only these modules' new children count: a forward that slices a ModuleList registers some.
         self.watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         compat.watch_registrations(self._note_parameter, self._note_child)
 
     def _note_parameter(self, *_: Any) -> None:
-        """On any module, since `insert` puts a new one into a model without registering it."""
+        """Counts a new parameter on any module, watched or not.
+
+        A container's `insert` puts a new module into a model without calling a registration hook.
+        """
         self.count += 1
 
     def _note_child(self, owner: nn.Module, _: str, child: nn.Module | None) -> None:

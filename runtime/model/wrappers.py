@@ -1,4 +1,4 @@
-"""Refuses to have a sharded model replicated by DDP, and names the right line."""
+"""Raises if DDP would replicate a sharded model, and tells the user what to call instead."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _FIX = (
 
 
 def check_wrapper(owner: nn.Module, child: nn.Module | None) -> None:
-    """For any module that gets a child. DDP does so before its first collective."""
+    """Raises if DDP or DataParallel is wrapping a sharded model.
+
+    This runs whenever a module registers a child, which DDP does before its first collective.
+    """
     is_wrapped = isinstance(owner, _REPLICATORS) and child is not None
     if is_wrapped and any(map(weight_of, cast(nn.Module, child).parameters())):
         raise RuntimeError(
@@ -28,7 +31,10 @@ def check_wrapper(owner: nn.Module, child: nn.Module | None) -> None:
 
 
 def mark_unprepared(model: nn.Module) -> None:
-    """On GPUs Accelerate refuses DTensors before it gets to DDP. It reads this flag first."""
+    """Sets a flag that raises our error when Accelerate is about to wrap `model` in DDP.
+
+    On GPUs Accelerate refuses DTensors before `check_wrapper` runs, but it reads this flag first.
+    """
     vars(model).setdefault("_is_accelerate_prepared", _Unprepared())
 
 

@@ -23,9 +23,10 @@ from fsdpc.runtime.tensors.sharded import ShardedTensor, follow
 
 
 def _shards_of(gradients: list[Any]) -> list[Tensor] | None:
-    """None unless all are ours, are placed alike, and have no attribute but their origin.
+    """Returns the local shards, or None if the gradients need the op-by-op path.
 
-    A parameter, a view, and a gradient that `no_sync` holds each have another attribute.
+    All must be `ShardedTensor`s, placed alike, with no attribute but `origin`. A parameter, a view,
+    and a gradient that `no_sync` holds each have another attribute.
     """
     if set(map(type, gradients)) != {ShardedTensor} or torch.compiler.is_compiling():
         return None

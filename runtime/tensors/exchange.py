@@ -22,7 +22,7 @@ def all_replicated(tensor: DTensor) -> list[Replicate]:
 
 
 def has_terms(value: Any) -> bool:
-    """Whether it is a DTensor of which each rank has only a term, as of a sum or a norm."""
+    """True for a DTensor with a `Partial` placement: each rank has one term of a sum or norm."""
     return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
 
 
@@ -50,8 +50,9 @@ def whole_of(tensor: DTensor) -> Tensor:
 
 
 def local_of(tensor: DTensor) -> Tensor:
-    """As `to_local`. Where ranks hold the same part, each computes its own loss from it, so the
-    gradient is their mean. DTensor would take this rank's for everyone's.
+    """Like `to_local`, but averages the gradient over the ranks that hold the same part.
+
+    Each of them computes its own loss from it. DTensor would take this rank's gradient for all.
     """
     local = DTensor.to_local(tensor)
     groups = _replica_groups(tensor)
@@ -92,7 +93,10 @@ def match_replicas(tensor: DTensor) -> None:
 
 
 def check_same_on_all_ranks(whole: Tensor, target: DTensor) -> None:
-    """Each rank keeps only its own rows, which would drop most of a value that is its own."""
+    """Raises if `whole` differs between the ranks.
+
+    Each rank keeps only its own rows, so most of a rank-specific value would be lost.
+    """
     mesh = target.device_mesh
     raw = whole.detach().contiguous().view(-1).view(torch.uint8)
     # Two sums of the bytes, so that a change of order shows too.

@@ -51,7 +51,7 @@ def scalar_for(value: Any, target: Tensor) -> Any:
 
 
 def stack(tensors: list[DTensor]) -> DTensor:
-    """Of scalars, with one collective for each mesh. The result is replicated on the widest."""
+    """Stacks scalars, with one collective per mesh. The result is replicated on the largest."""
     places = _places(tensors)
     stacks: list[Any] = [torch.stack([tensors[index] for index in each]) for each in places]
     order = torch.tensor([index for each in places for index in each]).argsort()

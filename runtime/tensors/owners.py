@@ -46,7 +46,7 @@ class Owner(Protocol):
 
 
 def register(param: Tensor, weight: Weight, owner: Owner) -> None:
-    """Call it before `weight.bind(param)`."""
+    """Records the weight and the model behind `param`. Call it before `weight.bind(param)`."""
     if _weights.get(id(getattr(weight, "param", None))) is weight:
         del _weights[id(weight.param)]
     _weights[id(param)], weight.owner = weight, weakref.ref(owner)
@@ -68,7 +68,7 @@ def origin_of(tensor: Tensor) -> Weight | None:
 
 
 def waiting(tensor: Tensor) -> AbstractContextManager[None]:
-    """Goes around a collective on the tensor's mesh, to say so if some rank does not come."""
+    """Returns a context for a collective on the tensor's mesh, which reports a long wait."""
     if (weight := origin_of(tensor)) is None:
         return contextlib.nullcontext()
     return weight.comm.waiting_for(f"the other shards of {weight.name}")

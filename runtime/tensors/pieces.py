@@ -28,7 +28,7 @@ def index_of(block: Sequence[range]) -> tuple[slice, ...]:
 
 
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """As `torch.chunk` cuts."""
+    """Returns chunk `index` of `count` of the indices in `runs`, split as by `torch.chunk`."""
     size = -(-sum(map(len, runs)) // count)
     start, stop, kept = size * index, size * (index + 1), []
     for run in runs:
@@ -38,7 +38,7 @@ def _chunk(runs: Runs, count: int, index: int) -> Runs:
 
 
 def _cut(runs: Runs, cuts: Sequence[tuple[int, int, int]]) -> Runs:
-    """Each cut has its split factor, its number of ranks, and this rank's index among them."""
+    """Returns the indices that a rank keeps. Each cut is (split factor, ranks, its own index)."""
     if not cuts:
         return runs
     (factor, ranks, index), *later = cuts
@@ -55,7 +55,7 @@ def runs_of(
     placements: Sequence[Placement],
     coordinate: Sequence[int] | None = None,
 ) -> list[Runs]:
-    """For each dimension. The coordinate is this rank's unless it is given."""
+    """Returns the indices held at `coordinate` (default: this rank's), for each dimension."""
     coordinate = mesh.get_coordinate() if coordinate is None else coordinate
     if coordinate is None:
         return [[] for _ in shape]
@@ -67,7 +67,7 @@ def runs_of(
 
 
 def pieces_of(runs: Sequence[Runs]) -> list[Piece]:
-    """None of them is empty."""
+    """Returns the non-empty blocks that make up a shard, given its runs in each dimension."""
     sides = []
     for each in runs:
         ends = itertools.accumulate(map(len, each))

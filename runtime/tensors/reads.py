@@ -61,9 +61,10 @@ def can_request(tensor: DTensor) -> bool:
 
 
 def unsharded(tensor: DTensor, whole: bool = False) -> Tensor:
-    """All of it, with the gradient that one process would give. Weights come as in a forward.
+    """Returns the unsharded tensor, with the gradient that one process would give.
 
-    Inside one, a tensor-parallel weight is what its module sees, unless it is to be `whole`.
+    Weights are gathered as for a forward. Inside a forward, a tensor-parallel weight is returned as
+    its module sees it, unless `whole` is set.
     """
     with compat.no_torch_function():
         if not follows_weights(tensor):
@@ -90,7 +91,7 @@ def as_argument(tensor: DTensor) -> Tensor:
 
 
 def current(tensor: DTensor) -> Any:
-    """Itself, or the same view of its source's present values."""
+    """Returns `tensor`, or rebuilds it if it is a gathered view whose source has changed."""
     if not is_outdated(tensor):
         return tensor
     recipe = recipe_of(tensor)

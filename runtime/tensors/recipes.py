@@ -20,7 +20,10 @@ Call = tuple[Callable[..., Any], Any, dict[str, Any]]
 
 
 class Recipe:
-    """`index` picks one of the call's results. A view is a view of the first source."""
+    """The call that made a tensor, and its source tensors.
+
+    `index` picks one of the call's results. A view is a view of the first source.
+    """
 
     def __init__(
         self, call: Call, index: int | None, sources: list[Tensor], result: Tensor, is_view: bool
@@ -32,7 +35,7 @@ class Recipe:
         self.versions = _versions([result, *sources])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """A copy follows nothing, and `async_save` would stage the sources too."""
+        """Returns None: a copy tracks no source, and `async_save` would stage the sources too."""
 
     def replay(self, change: Callable[[DTensor], Tensor]) -> Tensor:
         """The same call, with `change(source)` in place of each sharded source."""
@@ -56,7 +59,7 @@ def _versions(tensors: list[Tensor]) -> list[Any]:
 
 
 def recipe_of(tensor: Tensor) -> Recipe | None:
-    """None too for a view whose source has had its `.data` replaced."""
+    """Returns the tensor's recipe. None if it has none, or if a view's source has new `.data`."""
     recipe = vars(tensor).get("recipe")
     if recipe is None or weight_of(tensor) is not None:  # `Module.to` swaps one into a parameter
         return None
@@ -91,7 +94,7 @@ def is_outdated(tensor: Tensor) -> bool:
 
 
 def follows_weights(tensor: Tensor) -> bool:
-    """Whether gathering weights is enough to make all of it."""
+    """True if the whole of `tensor` can be rebuilt by gathering weights and replaying recipes."""
     if not isinstance(tensor, DTensor):
         return True
     if (weight := weight_of(tensor)) is not None:

@@ -58,7 +58,10 @@ def _as_number(name: str) -> Callable[[ShardedTensor], Any]:
 
 
 def _augmented(name: str) -> Callable[[ShardedTensor, Any], Any]:
-    """As in `penalty += loss`. Each rank's loss is its own, so the result is a new plain tensor."""
+    """Builds an in-place operator, such as `+=`, that may return a new plain tensor instead.
+
+    It does so for `penalty += loss`, because each rank's loss is its own.
+    """
 
     def operator(tensor: ShardedTensor, other: Any) -> Any:
         with compat.no_torch_function():
@@ -172,7 +175,7 @@ class ShardedTensor(DTensor):
 
 
 def _lend(tensor: Tensor) -> Weight | None:
-    """The script gets a plain tensor on this one's memory; see Note [Stale copies]."""
+    """Notes that the script gets a plain alias of a weight's shard. See Note [Stale copies]."""
     if (weight := weight_of(root_of(tensor))) is not None:
         weight.lend()
     return weight
@@ -246,7 +249,10 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
 
 
 def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:
-    """A result that is no view and has no graph gets no recipe, which would keep its sources."""
+    """Makes each DTensor result a `ShardedTensor`, and records its recipe where one is needed.
+
+    A result that is no view and has no graph gets no recipe, which would keep its sources alive.
+    """
     source = next(tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
     several = isinstance(result, (list, tuple))
     for index, each in enumerate(result) if several else [(None, result)]:
@@ -263,7 +269,10 @@ def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:
 
 
 def _warn_of_part(tensor: Tensor, caller: Any) -> None:
-    """It starts no collective, because one rank alone may be logging."""
+    """Warns, once per line of the script, that a value covers only this rank's shard.
+
+    It starts no collective, because one rank alone may be logging.
+    """
     owner, line = owner_of(origin_of(tensor)), (caller.f_code.co_filename, caller.f_lineno)
     # torch's own loops, as in `trunc_normal_`, are about this rank's shard.
     if owner is None or line in owner.warned or caller.f_globals.get("__name__") == "torch.nn.init":
@@ -277,7 +286,10 @@ def _warn_of_part(tensor: Tensor, caller: Any) -> None:
 
 
 def _gradient_hook(hook: Callable[[Tensor], Any], tensor: Tensor) -> Callable[[Any], Any]:
-    """A parameter is in the graph even when no gradient comes its way, and autograd calls hooks."""
+    """Wraps a gradient hook to skip None, pass it a `ShardedTensor`, and shard its result.
+
+    A parameter is in the graph even when it gets no gradient, and autograd still calls its hooks.
+    """
     origin = vars(tensor).get("origin")  # not the tensor, which would then own itself
 
     def guarded(grad: Any) -> Any:

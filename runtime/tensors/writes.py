@@ -40,7 +40,7 @@ def targets_of(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> Any:
-    """The caller has turned `__torch_function__` off."""
+    """Runs an op that writes to `targets`. The caller has turned `__torch_function__` off."""
     func, args, kwargs = call
     if op.initialises and torch.is_grad_enabled():
         with torch.no_grad():  # as the function itself would, after it has passed the call on
@@ -95,14 +95,17 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
 
 
 def _check_not_requantized(op: Op, targets: Sequence[Tensor], tensors: list[Tensor]) -> None:
-    """Each shard would get scales of its own, where a gather takes them to be the same."""
+    """Raises if `op` would quantise a weight anew. A copy between like tensors is allowed.
+
+    Each shard would get scales of its own, but a gather assumes that all have the same.
+    """
     kinds = {type(compat.local(each) if isinstance(each, DTensor) else each) for each in tensors}
     if op.name != "copy_" or len(kinds) > 1:
         check_not_quantized(map(origin_of, targets), f"be changed by {op.name}")
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """DTensor itself takes a constant scalar."""
+    """True for a non-DTensor, unless it is a constant scalar, which DTensor's ops accept."""
     return not isinstance(tensor, DTensor) and bool(tensor.dim() or reads.wants_gradient([tensor]))
 
 
@@ -111,7 +114,10 @@ def _is_list(value: Any) -> bool:
 
 
 def _prepare(op: str, target: Tensor, from_plain: bool) -> Any:
-    """Returns the target's root."""
+    """Checks that `target` may be written to, and returns the tensor that it views, or itself.
+
+    If the script holds the unsharded weight, that is resharded first.
+    """
     root = root_of(target)
     if (weight := weight_of(root)) is None:
         check_write(root, op, covers_all=target.numel() == root.numel())

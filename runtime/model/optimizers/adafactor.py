@@ -22,11 +22,11 @@ from fsdpc.runtime.model.optimizers.shards import Dims, Entry, State, sum_over_r
 
 @dataclass
 class _Sums:
-    """Over this rank's shard of one weight, and then over all of it."""
+    """Sums for one weight: over this rank's shard at first, and over all shards once reduced."""
 
-    weight: Tensor  # of its squares
-    squares: dict[int, Tensor] = field(default_factory=dict)  # the gradient's, along an axis
-    rows: Tensor | None = None  # of the row factor
+    weight: Tensor  # the sum of the weight's squares
+    squares: dict[int, Tensor] = field(default_factory=dict)  # of the gradient, summed by axis
+    rows: Tensor | None = None  # the sum of the row factor
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -139,7 +139,10 @@ class _Adafactor:
         return sums
 
     def _sum_rows(self, entry: Entry, sums: _Sums) -> list[tuple[Tensor, list[int]]]:
-        """This rank's term, if the rows are cut. The row factor must be up to date."""
+        """Returns this rank's partial sum of the row factor, to all-reduce, if rows are sharded.
+
+        The row factor must be up to date.
+        """
         if len(entry.shape) < 2 or not (axes := entry.axes(entry.dims[-2])):
             return []
         sums.rows = self.factor(entry, -1).sum(-2, keepdim=True, dtype=_wide(entry.shard.dtype))

@@ -36,7 +36,7 @@ def _package(kind: type) -> str:
 
 @functools.cache
 def _lookup(kind: type) -> tuple[Algorithm | None, list[str]]:
-    """The algorithm of a class that it derives from, and the methods of that which it changes."""
+    """Returns the algorithm for `kind` or a base class, and the methods that `kind` overrides."""
     for index, base in enumerate(kind.__mro__):
         if (algorithm := _ALGORITHMS.get((_package(base), base.__name__))) is not None:
             changed = {
@@ -57,7 +57,7 @@ def algorithm_of(optimizer: optim.Optimizer) -> Algorithm | None:
 
 
 def check_possible(optimizer: optim.Optimizer) -> None:
-    """It depends on nothing that differs between the ranks, so all of them raise."""
+    """Raises if `optimizer` cannot step sharded parameters. All ranks reach the same verdict."""
     if (reason := _objection(optimizer)) is not None:
         raise RuntimeError(
             f"{type(optimizer).__name__} cannot step sharded parameters: {reason}. Nothing was "

@@ -51,7 +51,10 @@ def has_even_parts(entry: Entry) -> bool:
 
 
 def _cuts(entry: Entry) -> State:
-    """What the scales depend on. A plain weight has no parts."""
+    """Returns the state entries that record the sharding, on which the block scales depend.
+
+    `_PARTS` is present only under tensor or expert parallelism.
+    """
     places = entry.weight.param.placements
     parts = [
         (entry.cuts[axis], compat.split_factor(places[axis]), entry.mesh.size(axis))
@@ -134,7 +137,10 @@ class Blockwise:
             sync_gpu(entries[0].shard)
 
     def footprint(self, entries: Sequence[Entry]) -> tuple[int, int]:
-        """Paged state counts too, since it stays on the device while there is room."""
+        """Returns the bytes of the state and of the step's temporaries.
+
+        Paged state counts too, since it stays on the device while there is room.
+        """
         state = step = 0
         for entry in (each for each in entries if each.weight.shard_bytes):
             probe = torch.empty(BLOCK, device="cpu")
@@ -162,7 +168,7 @@ def _initial(entry: Entry, param: Tensor, **attributes: Any) -> State:
 
 
 def _rows_first(entry: Entry, part: Tensor) -> Tensor:
-    """AdEMAMix stacks two moments, along a dimension that stays in front."""
+    """Moves the sharded dimension first, or second where AdEMAMix has stacked two moments."""
     lead = part.dim() - len(entry.shape)
     return part.movedim(entry.dim + lead, lead) if entry.dim else part
 
@@ -185,7 +191,7 @@ def _row_length(entry: Entry) -> int:
 
 
 def _blocks(entry: Entry, like: Tensor) -> Tensor:
-    """For each row of this rank, the blocks that touch it. The last one fills what is left."""
+    """Returns the blocks that touch each of this rank's rows, padded by repeating the last."""
     length = _row_length(entry)
     most = (length + 2 * BLOCK - math.gcd(length, BLOCK) - 1) // BLOCK
     starts = torch.arange(entry.span()[1], device=like.device)[:, None] * length
@@ -194,7 +200,10 @@ def _blocks(entry: Entry, like: Tensor) -> Tensor:
 
 
 def _table_placements(entry: Entry, count: int) -> tuple[Placement, ...]:
-    """Of `count` dimensions, the first ones stack the parts, and the last but one has the rows."""
+    """Returns the placements of a table of scales that has `count` dimensions.
+
+    The first dimensions stack the weight's parts, and the last but one runs over its rows.
+    """
     places: list[Placement] = [Replicate()] * entry.mesh.ndim
     for dim, axis in enumerate(entry.own_axes):
         places[axis] = Shard(dim)
@@ -228,7 +237,10 @@ def _read_table(entry: Entry, state: State, name: str, scales: str, codes: str) 
 def _requantise(
     entry: Entry, state: State, name: str, scales: str, codes: str, each: Tensor
 ) -> None:
-    """`each` has the old scale of every element of this rank, with the rows first."""
+    """Decodes the moment `name`, and quantises it again in this rank's blocks.
+
+    `each` has the old scale of every element of this rank, with the rows first.
+    """
     from bitsandbytes.functional import quantize_blockwise
 
     old, device = _rows_first(entry, compat.local(state[name])), entry.shard.device

@@ -84,7 +84,10 @@ def _is_last(scheduler: Scheduler, weights: Sequence[Weight]) -> bool:
 
 
 def _is_ordinary(twin: Optimizer) -> bool:
-    """A CUDA graph would replay the step with no vote, and inference mode's copies cannot train."""
+    """False for a capturable optimizer, and in inference mode, where early gathers are unsafe.
+
+    A CUDA graph would replay the step with no vote, and copies made in inference mode cannot train.
+    """
     capturable = any(group.get("capturable") for group in twin.param_groups)
     return not (capturable or torch.is_inference_mode_enabled())
 
@@ -109,7 +112,11 @@ def _due(scheduler: Scheduler) -> Sequence[Bucket]:
 def _gathering(
     scheduler: Scheduler, ballot: Ballot, buckets: Sequence[Bucket]
 ) -> Iterator[Callable[[], None]]:
-    """A rank that has voted owes the gathers, even if its step fails or leaves them no memory."""
+    """Yields a function that starts the next bucket's gather, and waits for all of them on exit.
+
+    If the ballot passes, this rank must run every gather, even if its step fails or leaves the
+    gathers no memory.
+    """
     coordinator, backlog = scheduler.coordinator, Backlog()
     owed, gathers = deque(buckets), list[Gather]()
 

@@ -30,16 +30,17 @@ def takes_small_groups(optimizer: optim.Optimizer) -> bool:
 
 
 def largest_group(sizes: Sequence[int], is_cpu: bool) -> int:
-    """A bound on its bytes, for shards of these sizes. The last to join may overfill a group."""
+    """Bounds the bytes of one group of these shards. Its last shard may exceed the size limit."""
     return min(sum(sizes), _GROUP_BYTES["cpu" if is_cpu else "cuda"] + max(sizes, default=0))
 
 
 def grouped_twin(
     optimizer: optim.Optimizer, closure: Callable[[], Any] | None = None
 ) -> tuple[optim.Optimizer, Callable[[], Any] | None]:
-    """For a step that `local_twin` cannot take: the same parameters and state, in small groups.
+    """Returns a copy of `optimizer` with the same parameters and state, but in small groups.
 
-    Also its closure, which may change the optimizer's settings before they are read.
+    It serves steps that `local_twin` cannot take. The second result wraps `closure`, and regroups
+    after it, since a closure may change the optimizer's settings.
     """
     twin = object.__new__(type(optimizer))
 
@@ -62,9 +63,10 @@ def grouped_twin(
 
 
 def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer | None:
-    """An optimizer for this one step, or None, as when the step has state to create.
+    """Returns a copy of `optimizer` over the plain local shards, valid for one step.
 
-    The caller has turned `__torch_function__` off.
+    Returns None if that is not possible, as when the step has state to create. The caller has
+    turned `__torch_function__` off.
     """
     if not takes_small_groups(optimizer):
         return None
@@ -78,7 +80,7 @@ def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer | None:
 
 
 def in_parts(twin: optim.Optimizer, first: Sequence[Sequence[Tensor]]) -> list[optim.Optimizer]:
-    """A twin for each of these lists of parameters, and one for the rest. `twin` is left none."""
+    """Splits `twin` into one optimizer per list in `first` and one for the rest, emptying it."""
     places = {id(param): place for place, params in enumerate(first) for param in params}
     parts = [_like(twin) for _ in range(len(first) + 1)]
     for group in twin.param_groups:
@@ -98,7 +100,7 @@ def _like(optimizer: optim.Optimizer, **changes: Any) -> optim.Optimizer:
 
 
 def _no_params(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
-    """On a GPU, torch warns of an optimizer with no group at all, as if it were capturable."""
+    """Returns one empty group. With no group, torch on a GPU warns as if it were capturable."""
     return [{**optimizer.param_groups[0], "params": [], _SOURCES: []}]
 
 

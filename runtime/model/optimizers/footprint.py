@@ -84,7 +84,10 @@ def outgrew(weights: Sequence[Weight], planned: int) -> bool:
 
 
 def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: int) -> int:
-    """A foreach step makes a temporary for each parameter of a group, and a loop a few in all."""
+    """Estimates the bytes of a step's temporaries.
+
+    A foreach step makes one for each parameter of a group, and a looping step makes a few in all.
+    """
     settings = optimizer.param_groups[0]
     foreach = settings.get("foreach")
     if foreach is None:
@@ -101,6 +104,6 @@ def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: int) ->
 
 
 def _bytes(states: Any) -> int:
-    """Weights may share a tensor, and a subclass, as for 8 bits, holds other tensors."""
+    """Counts the bytes in `states`: a shared tensor once, and a subclass by its inner tensors."""
     tensors = {id(leaf): leaf for leaf in compat.tree_leaves(states) if isinstance(leaf, Tensor)}
     return sum(part.nbytes for each in tensors.values() for part in compat.plain_parts(each))

@@ -57,7 +57,7 @@ def _cost(entry: Entry) -> int:
 
 
 def _rounds(entries: Sequence[Entry]) -> list[Round]:
-    """The dearest matrix first, each to the rank that has the least work so far."""
+    """Assigns matrices to ranks and rounds: the costliest first, each to the least loaded rank."""
     ranks = range(entries[0].weight.comm.size)
     work, room = [0 for _ in ranks], [0 for _ in ranks]
     batches: list[list[list[Entry]]] = [[] for _ in ranks]
@@ -73,7 +73,7 @@ def _rounds(entries: Sequence[Entry]) -> list[Round]:
 
 
 def _peak(batches: Round) -> int:
-    """On the rank that needs most."""
+    """Returns the peak bytes of one round's temporaries, on the rank that needs most."""
     entries = [entry for batch in batches for entry in batch]
     shards = sum(entry.weight.layout.widest for entry in entries)
     owned = max(sum(entry.shape.numel() for entry in batch) for batch in batches)
@@ -102,7 +102,7 @@ def _run(batches: Round) -> None:
 
 
 def _orthogonalise(batches: Round, shards: Tensor) -> None:
-    """In place. `shards` has this rank's part of every matrix of the round, in order."""
+    """Orthogonalises a round's matrices in place. `shards` has this rank's parts, in order."""
     first = next(entry for batch in batches for entry in batch)
     comm, mine = first.weight.comm, batches[first.weight.comm.rank]
     shapes = [[_shard_shape(entry, rank) for entry in mine] for rank in range(comm.size)]
@@ -124,7 +124,10 @@ def _orthogonalise(batches: Round, shards: Tensor) -> None:
 
 
 def _exchange(entry: Entry, what: str, target: Tensor, source: Tensor, *sizes: list[int]) -> None:
-    """Over the mesh's group, as for `clip_grad_norm_`: fsdpc's own belong to its streams."""
+    """Runs an all-to-all for one round.
+
+    It uses the mesh's group, as `clip_grad_norm_` does: fsdpc's own groups belong to its streams.
+    """
     if entry.weight.comm.size == 1:  # the mesh's axis may be one of replicas
         target.copy_(source)
         return
@@ -133,7 +136,10 @@ def _exchange(entry: Entry, what: str, target: Tensor, source: Tensor, *sizes: l
 
 
 def _iterate(entry: Entry, unsharded: Tensor) -> Tensor:
-    """The ranks that hold its other parts are here too, since all deal matrices out alike."""
+    """Orthogonalises one matrix, first gathering its tensor-parallel parts if it has any.
+
+    The ranks that hold the other parts make the same call, since all ranks assign matrices alike.
+    """
     settings = (entry.settings[name] for name in ("ns_coefficients", "ns_steps", "eps"))
     if not entry.own_axes:
         return compat.orthogonalise(unsharded, *settings)

@@ -33,8 +33,10 @@ def complete_state_dicts(optimizer: optim.Optimizer) -> None:
 
 
 def take_stray_values(optimizer: optim.Optimizer) -> None:
-    """`dcp.load` into a plain `state_dict()` files what is no tensor, such as a count of steps,
-    under "0" and not 0. `load_state_dict` keeps that entry apart, and the count would start anew.
+    """Moves state that was loaded under a key such as "0" to the parameter with that index.
+
+    `dcp.load` into a plain `state_dict()` files non-tensors, such as a step count, under "0" and
+    not 0. `load_state_dict` keeps that entry apart, so the count would restart.
     """
     keys = [key for key in optimizer.state if isinstance(key, str) and key.isdigit()]
     params = [p for group in optimizer.param_groups for p in group["params"]] if keys else []

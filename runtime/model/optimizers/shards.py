@@ -39,7 +39,7 @@ class Entry:
     def _locate(
         self, weight: Weight, settings: State, cuts: list[int | None], shard: Tensor
     ) -> None:
-        """All that a footprint reads. `cuts` has the dimension that each axis of the mesh cuts."""
+        """Sets all that `footprint` reads. `cuts` has the dimension that each mesh axis shards."""
         self.weight, self.settings, self.cuts, self.shard = weight, settings, cuts, shard
         layout = weight.layout
         self.shape, self.mesh = layout.param_shape, weight.param.device_mesh
@@ -70,7 +70,7 @@ class Entry:
         return start, min(self.chunk, length - start)
 
     def axes(self, *dims: int) -> list[int]:
-        """Those of the mesh that cut one of these dimensions."""
+        """Returns the mesh axes that shard any of the weight's dimensions `dims`."""
         return [axis for axis, dim in enumerate(self.cuts) if dim in dims]
 
     def placements(self, dims: Dims) -> tuple[Placement, ...]:
@@ -87,11 +87,14 @@ class Entry:
         return compat.make_dtensor(part, self.mesh, self.placements(dims), torch.Size(shape))
 
     def conformed(self, value: Any, dims: Dims) -> DTensor:
-        """`value`, cut where the weight is."""
+        """Returns `value` as a DTensor that is sharded along the same dimensions as the weight."""
         return self.placed(value, self.placements(dims))
 
     def placed(self, value: Any, placements: tuple[Placement, ...]) -> DTensor:
-        """`value` is whole if it comes from one process, and on another mesh if it is older."""
+        """Returns `value` as a DTensor with `placements` on this weight's mesh.
+
+        `value` may be a whole tensor from a one-process run, or a DTensor on an earlier mesh.
+        """
         if isinstance(value, DTensor):
             mesh = value.device_mesh
             if mesh is self.mesh or mesh.mesh.tolist() == self.mesh.mesh.tolist():
@@ -123,7 +126,7 @@ class Algorithm(Protocol):
     """An optimizer's update, written for shards. It keeps that optimizer's names for its state."""
 
     def new_state(self, entry: Entry) -> State:
-        """As before the first step."""
+        """Returns the state as it is before the first step."""
 
     def conform(self, entry: Entry, state: State) -> None:
         """Shards a state that was loaded, or made before the model was sharded."""
@@ -132,7 +135,7 @@ class Algorithm(Protocol):
         """The state as a state dict lists it."""
 
     def step(self, entries: Sequence[Entry]) -> None:
-        """They have gradients and state, are on the same mesh, and are not complex."""
+        """Updates `entries`, which have gradients and state, share a mesh, and are not complex."""
 
     def footprint(self, entries: Sequence[Entry]) -> tuple[int, int]:
         """Bytes of their state on the device, and of the step's temporaries."""
@@ -156,7 +159,7 @@ def by_mesh(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def sum_over_ranks(terms: Sequence[tuple[Tensor, Sequence[int]]], entry: Entry) -> None:
-    """In place, each along its axes of the mesh, with one collective for an axis.
+    """All-reduces each term in place over its mesh axes, with one collective per axis.
 
     It uses the mesh's groups, as `clip_grad_norm_` does: fsdpc's own belong to its streams.
     """
@@ -171,7 +174,7 @@ def sum_over_ranks(terms: Sequence[tuple[Tensor, Sequence[int]]], entry: Entry) 
 
 
 def hollow_twin(optimizer: Optimizer) -> Any:
-    """Another object with the same attributes."""
+    """Returns a shallow copy of `optimizer`, made without calling its constructor."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer))
     return twin

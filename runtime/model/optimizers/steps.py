@@ -36,7 +36,7 @@ class _Coordinated(Protocol):
 
 
 class _Seen:
-    """The optimizers of the process, which its global hooks are about."""
+    """Installs the global step hooks, and tracks the optimizers of this process."""
 
     def __init__(self) -> None:
         self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -48,7 +48,7 @@ watch_steps = functools.cache(_Seen)
 
 
 def find_live() -> list[Optimizer]:
-    """torch keeps no list of them."""
+    """Finds all live optimizers through the garbage collector, since torch keeps no list."""
     kinds: set[type] = set()
     pending: list[type] = [Optimizer]
     while pending:
@@ -132,7 +132,10 @@ def _prepare(optimizer: Optimizer, args: Any, kwargs: Any, eager: bool) -> Any:
 def _arguments(
     optimizer: Optimizer, weights: list[Weight], args: Any, kwargs: Any, eager: bool
 ) -> tuple[Any, Optimizer | None]:
-    """Those for the step if they change, and the twin among them if it steps the shards."""
+    """Returns the step's new arguments, and the twin optimizer that steps the plain shards.
+
+    The first is None if the arguments do not change, and the second if there is no such twin.
+    """
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if (algorithm := algorithm_of(optimizer)) is not None:
         others = {name: value for name, value in kwargs.items() if name != "closure"}
@@ -175,7 +178,10 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _changes_nothing(optimizer: Optimizer) -> bool:
-    """As the dummy step of `get_state_dict` on plain SGD, which one rank alone may take."""
+    """True if the optimizer has no state and every learning rate is zero.
+
+    `get_state_dict` takes such a dummy step on plain SGD, possibly on one rank alone.
+    """
     rates = (group.get("lr") for group in optimizer.param_groups)
     # Reading a rate that is on the device would make the host wait.
     return not optimizer.state and all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates)

@@ -37,7 +37,7 @@ _TENSOR_AXIS = re.compile(r"(^|_)(tp|etp|sp|tensor|model)(_|$)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class DataMesh:
-    """`shard` and `replicate` are those of `dp_mesh_dims`, if the script gave it."""
+    """The data-parallel mesh. `shard` and `replicate` are axis names from any `dp_mesh_dims`."""
 
     mesh: DeviceMesh
     shard: tuple[str, ...] = ()
@@ -116,7 +116,10 @@ def choose_dim(shape: Sequence[int], ranks: int, barred: Sequence[int] = ()) -> 
 
 
 def settled(cut: Cut, param: Tensor, data: DataMesh) -> Cut:
-    """See Note [Data ranks]. It changes nothing, and raises if a mesh does not fit."""
+    """Returns `cut` with its dimension and ranks filled in, or raises if a mesh does not fit.
+
+    It has no side effects. See Note [Data ranks].
+    """
     over: DataMesh | None = cut.over or data
     assert over is not None
     table, shape, barred = over.table, param.shape, []
@@ -155,7 +158,10 @@ def settled(cut: Cut, param: Tensor, data: DataMesh) -> Cut:
 
 
 def _in_even_rows(cut: Cut, param: Tensor, ranks: int) -> Cut:
-    """What gather hooks assume. The subclass knows what else must divide, as NF4's blocks."""
+    """Returns a cut along dimension 0, or raises unless it is even, as gather hooks assume.
+
+    The subclass's own `chunk` checks whatever else must divide, such as NF4's blocks.
+    """
     try:
         if cut.dim or not param.dim() or len(param) % ranks:
             raise ValueError("it can only be cut evenly, along its first dimension")
@@ -170,7 +176,10 @@ def _in_even_rows(cut: Cut, param: Tensor, ranks: int) -> Cut:
 
 
 def _can_cut_again(param: DTensor, dim: int, ranks: int) -> bool:
-    """A strided shard takes each rank's rows of all parts together, and then cuts those evenly."""
+    """True if a DTensor can describe sharding `param` along `dim` over `ranks` more ranks.
+
+    A strided shard takes each rank's rows of all parts together, and then cuts those evenly.
+    """
     axes = zip(param.placements, param.device_mesh.shape, strict=True)
     own = [(each, size) for each, size in axes if compat.sharded_dim(each) == dim]
     if any(compat.split_factor(each) > 1 for each, _ in own):
@@ -209,7 +218,10 @@ def _with_axes(cut: Cut, param: DTensor, over: DataMesh, data: DataMesh) -> Cut:
 
 
 def is_expert_axis(param: DTensor, axis: int) -> bool:
-    """Nothing in a DTensor says whether its ranks have the same data, but its axes' names do."""
+    """Guesses whether a mesh axis is expert-parallel, from its name and the parameter's sharding.
+
+    Nothing else in a DTensor says whether the ranks along an axis have the same data.
+    """
     names, dim = param.device_mesh.mesh_dim_names, compat.sharded_dim(param.placements[axis])
     name = names[axis] if names else ""
     is_stacked = param.dim() >= 3 and dim == 0 and not _TENSOR_AXIS.search(name)
@@ -232,7 +244,7 @@ def _flat(table: Table) -> list[int]:
 
 
 def offsets(mesh: DeviceMesh, axes: Sequence[int]) -> Tensor:
-    """From this rank to the others along these axes. All ranks' slices of a mesh are alike."""
+    """Returns the ranks along `axes`, minus this rank. Every slice of a mesh has that pattern."""
     own = mesh.get_coordinate() or ()
     index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(own))
     return mesh.mesh[index] - dist.get_rank()
@@ -243,7 +255,10 @@ def _line(mesh: DeviceMesh, axis: int) -> set[int]:
 
 
 def in_same_place(steps: Sequence[int], ranks: Sequence[int]) -> set[int]:
-    """`ranks` fall into like slices. These have this rank's place, with `steps` to the others."""
+    """Splits `ranks` into like slices, and returns the rank at this rank's position in each.
+
+    `steps` are the offsets from this rank to the members of its own slice.
+    """
     taken, holders = set[int](), set[int]()
     for first in ranks:
         if first not in taken:
@@ -253,13 +268,13 @@ def in_same_place(steps: Sequence[int], ranks: Sequence[int]) -> set[int]:
 
 
 def own_axes(cut: Cut, param: Tensor) -> list[int]:
-    """Those of its own mesh, less the data-parallel ones."""
+    """Returns the axes of the parameter's own mesh that are not data-parallel."""
     count = param.device_mesh.ndim if isinstance(param, DTensor) else 0
     return [axis for axis in range(count) if axis not in cut.data_axes]
 
 
 def joined_ranks(cut: Cut, param: Tensor) -> Tensor:
-    """Every rank that holds some of it: `table`, with its own axes behind."""
+    """Returns all ranks that hold part of `param`: `cut.table`, with a dimension per own axis."""
     table = torch.tensor(cut.table, device="cpu")
     if not isinstance(param, DTensor):
         return table

@@ -21,13 +21,16 @@ from fsdpc.runtime.params.layouts.plain import PlainLayout
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
 from fsdpc.runtime.params.meshes import MeshComms
 
-# By their ranks. See Note [Gather hooks].
+# The meshes that gather hooks receive, keyed by their ranks. See Note [Gather hooks].
 _HOOK_MESHES: weakref.WeakKeyDictionary[Peers, dict[tuple[int, ...], DeviceMesh]]
 _HOOK_MESHES = weakref.WeakKeyDictionary()
 
 
 class Layouts:
-    """For one group. Parameters with the same ranks share a mesh, so optimizers batch them."""
+    """Builds one group's shard layouts.
+
+    Parameters with the same ranks share a mesh, so that optimizers can batch them.
+    """
 
     def __init__(self, group: Group, peers: Peers) -> None:
         self.group, self.peers = group, peers
@@ -65,7 +68,7 @@ class Layouts:
         return known[row]
 
     def _mesh_of_table(self, cut: Cut) -> DeviceMesh:
-        """For experts, where the script has not made it."""
+        """Builds the mesh that experts are sharded over, when the script has not given one."""
         me, device = dist.get_rank(), self.peers.device
         row = next(list(each) for each in cut.table if me in each)
         lines = {"efsdp": row}

@@ -31,7 +31,7 @@ from fsdpc.runtime.params.layouts.plain import PlainLayout
 from fsdpc.runtime.params.weight import Weight
 
 _CUSTOMISABLE = ("gather_comm", "reduce_comm")
-# They end with the default process group that they were made under.
+# Keyed weakly by the default process group, so coordinators are dropped along with it.
 COORDINATORS: weakref.WeakKeyDictionary[Any, dict[Any, Coordinator[Iteration]]]
 COORDINATORS = weakref.WeakKeyDictionary()
 
@@ -45,7 +45,7 @@ def coordinator_for(ranks: list[int], device: torch.device) -> Coordinator[Itera
 
 
 def all_ranks(group: Group, cuts: Mapping[Tensor, Cut], inner: Sequence[ModelState]) -> list[int]:
-    """It changes nothing, and raises if the groups' meshes do not fit each other."""
+    """Returns all ranks that hold part of the model, or raises if its groups' meshes conflict."""
     groups = [group, *(each for other in inner for each in other.params.groups)]
     widest = max(groups, key=lambda each: each.mesh.size()).mesh
     data = ranks_of(widest)
@@ -67,7 +67,7 @@ def all_ranks(group: Group, cuts: Mapping[Tensor, Cut], inner: Sequence[ModelSta
 
 
 def move(model_state: ModelState, coordinator: Coordinator[Iteration]) -> None:
-    """For a module that was sharded before its model turned out to span more ranks."""
+    """Moves a sharded module to `coordinator`, when its enclosing model spans more ranks."""
     model_state.reshard()
     for group, weights in model_state.params.groups.items():
         for comms in group.meshes:
@@ -83,7 +83,7 @@ def move(model_state: ModelState, coordinator: Coordinator[Iteration]) -> None:
 
 
 def match_slices(weights: Sequence[Weight], peers: Peers) -> None:
-    """Each tensor-parallel slice has shards of the plain weights. All take the first slice's."""
+    """Broadcasts the plain weights' shards from the first tensor-parallel slice to the others."""
     for weight in weights if not peers.alone else ():
         if type(weight.layout) is PlainLayout and weight.comms.divisor < len(peers.ranks):
             steps = [rank - dist.get_rank() for row in weight.comms.table for rank in row]
@@ -96,7 +96,10 @@ def match_slices(weights: Sequence[Weight], peers: Peers) -> None:
 
 
 def count_data_ranks(model_state: ModelState) -> None:
-    """Experts with a group of their own get tokens from all ranks of the widest."""
+    """Makes separately sharded experts divide their gradients by the largest mesh's size.
+
+    They get tokens from all ranks of that mesh.
+    """
     if not model_state.params.is_partitioned:
         return
     widest = max(group.mesh.size() for group in model_state.params.groups)

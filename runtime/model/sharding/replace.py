@@ -66,7 +66,7 @@ def check_same_on_all_ranks(
 def shard_parameters(
     model_state: ModelState, group: Group, cuts: dict[Tensor, Cut]
 ) -> list[weakref.ref[Tensor]]:
-    """Empties `cuts`, and returns what is left of the old parameters."""
+    """Shards the parameters in `cuts`, empties it, and returns weak references to the old ones."""
     slots: dict[int, list[Slot]] = {}
     for table, name in slots_of(list(model_state.model.modules())):
         slots.setdefault(id(table[name]), []).append((table, name))
@@ -146,7 +146,10 @@ def _fill_from_first_rank(tensors: Sequence[Tensor], comms: MeshComms, peers: Pe
 
 
 def _from_first_rank(tensor: Tensor, comms: MeshComms, peers: Peers) -> Tensor:
-    """Of the data-parallel mesh. Ranks beside it may hold other parts of the model."""
+    """Broadcasts `tensor` from the first rank of the data-parallel mesh.
+
+    Ranks outside that mesh may hold other parts of the model.
+    """
     if tensor.is_meta:
         return tensor.detach()
     tensor = tensor.detach().to(peers.device)

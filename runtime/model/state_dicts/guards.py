@@ -28,7 +28,7 @@ def guard(model: nn.Module) -> None:
 
 
 def unguard(copy: nn.Module) -> None:
-    """For a shallow copy, whose guard would save the original."""
+    """Removes a shallow copy's `save_pretrained` guard, which would save the original model."""
     vars(copy).pop("save_pretrained", None)
 
 
@@ -43,7 +43,7 @@ def _checked_save(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = module.state_dict()
     is_sharded = any(isinstance(each, DTensor) for each in state.values())
     if is_sharded and _GATHERS[_library(method)]:
-        # So that a rank that calls it alone is noticed, and its gathers pair with nothing else.
+        # The ranks agree first, so a lone caller is noticed and its gathers pair with nothing else.
         weights = filter(None, map(weight_of, module.parameters()))
         owner: Any = next(filter(None, map(owner_of, weights)), None)
         if owner is not None:
@@ -69,7 +69,10 @@ def _check_own_shards(module: nn.Module, state: dict[str, Any], *_: Any) -> None
 
 
 def _other_owner(tensor: DTensor) -> int | None:
-    """An unpickled mesh keeps the coordinate of the rank that saved it."""
+    """Returns the rank that saved `tensor`, or None if this rank holds the same shard.
+
+    An unpickled mesh keeps the coordinate of the rank that saved it.
+    """
     ranks, saved = tensor.device_mesh.mesh, tensor.device_mesh.get_coordinate()
     if saved is None or (owner := int(ranks[tuple(saved)])) == dist.get_rank():
         return None
