@@ -73,7 +73,10 @@ class LendCacheEntry:
 
 @functools.cache
 def _only_passes_index(kind: type) -> bool:
-    """Other uses may not trace on a symbol: `str(self.layer_idx)` would break the graph."""
+    """Whether the class only passes, compares or indexes with `layer_idx`, outside `__init__`.
+
+    Other uses may not trace on a symbol: `str(self.layer_idx)` would break the graph.
+    """
     methods = (
         inspect.unwrap(each)
         for base in kind.__mro__

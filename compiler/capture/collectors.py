@@ -67,7 +67,9 @@ class LendCollector:
 
 
 def _shortened(collected: dict[str, Any]) -> dict[str, Any]:
-    """Hooks ask only whether a list is empty, unless a selection of layers lies beside it."""
+    """Replaces each list by at most one placeholder, since hooks ask only whether it is empty. If
+    `collected` also holds a selection of layers, the lists keep their lengths.
+    """
     most = 1 if all(type(each) is list for each in collected.values()) else sys.maxsize
     return {
         key: [None] * min(len(each), most) if type(each) is list else each

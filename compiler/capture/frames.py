@@ -76,7 +76,9 @@ class Capture:
         self.most_alike = max(Counter(type(each.unit.module) for each in boundaries).values())
 
     def _frame(self, name: str, whole: bool) -> Body:
-        """Dynamo keeps its cache, and its record of which sizes vary, per code object."""
+        """Compiles a copy of `_enter` that has its own code object, because Dynamo keeps its cache,
+        and its record of which sizes vary, per code object.
+        """
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
         function = types.FunctionType(code, globals(), name)
         self.entries.append(code)
@@ -93,14 +95,18 @@ class Capture:
         return torch.compile(own, backend=self.regions, dynamic=self.dynamic)
 
     def _shell_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        """Between two boundaries there is often just a slice, a sum or the shifting of labels."""
+        """The backend for modules above the layers. It leaves tiny or integer-only graphs eager:
+        between two boundaries there is often just a slice, a sum or the shifting of labels.
+        """
         calls = sum(node.op.startswith("call") for node in graph.graph.nodes)
         values = (node.meta.get("example_value") for node in graph.graph.nodes)
         numeric = any(isinstance(v, torch.Tensor) and v.is_floating_point() for v in values)
         return self.regions(graph, inputs) if numeric and calls >= _FEWEST_CALLS else graph.forward
 
     def _layer_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        """Modules above the layers break at each boundary. A layer's break is the model's own."""
+        """The backend for layers and parts. It warns of the first graph break, because a break here
+        comes from the model's own code and not from a boundary.
+        """
         reason = getattr(graph, "compile_subgraph_reason", None)
         if reason and reason.graph_break and reason.user_stack and not self.told_of_break:
             self.told_of_break, frame = True, reason.user_stack[-1]
@@ -118,7 +124,9 @@ class Capture:
         return region.run
 
     def _run_whole(self, run: Callable[..., Any], *args: Any) -> Any:
-        """See Note [Writes through data]."""
+        """Runs a graph that covers a whole unit call, and notes that each of its writes changes a
+        tensor's version. See Note [Writes through data].
+        """
         if (iteration := self.regions.coordinator.iteration) and iteration.unit_calls:
             iteration.unit_calls[-1].marks_writes = True
         return run(*args)

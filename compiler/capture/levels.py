@@ -17,7 +17,7 @@ from fsdpc.runtime.execution.recompute import Rebuild
 
 
 class Levels:
-    """It is called in place of the kernels, inside AOTAutograd's autograd Function."""
+    """A callable that replaces the forward kernels inside AOTAutograd's autograd Function."""
 
     def __init__(
         self,

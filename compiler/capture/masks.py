@@ -34,7 +34,10 @@ def _has_ragged_rows(mask: Any) -> bool:
 
 
 def _aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """The result is additive and has its final dtype, since any conversion would pack the rows."""
+    """Returns `mask` with its rows padded in memory to a multiple of `_ALIGNMENT`.
+
+    The result is additive and has its final dtype, since a later conversion would drop the padding.
+    """
     shape = mask.shape
     # What the script has only expanded is not copied, unless each element gets a gradient.
     for dim in range(0 if mask.requires_grad else mask.dim() - 1):

@@ -27,7 +27,9 @@ _running: ContextVar[Products] = ContextVar("products")
 
 
 def _product(left: Tensor, right: Tensor, number: int) -> Tensor:
-    """Its empty result is an output of the graph, so that no pass drops the call."""
+    """Hands one product to the runtime. The empty result is a graph output, so that no pass drops
+    the call.
+    """
     _running.get().run(number, left, right)
     return _empty(left.device, left.dtype)
 
@@ -94,7 +96,9 @@ class WeightGradients:
         self.operands = [(bytes_of(each), copy_work(each, flops_per_byte)) for each in sources]
 
     def profile(self, node: Any, profiler: Profiler, sizes: dict[Any, int]) -> None:
-        """Says what deferring the products would move and hold. `node` has just run this graph."""
+        """Tells the profiler how much work deferring the products would move, and how many bytes it
+        would hold. `node` is the autograd node that has just run this graph.
+        """
         profiler.computed(self.work, "")
         if len(edges := node.next_functions) != self.inputs:
             return

@@ -107,7 +107,7 @@ class Region:
         return lower() if platform.device.type == "meta" else found.compile(half, lower)
 
     def accepts(self, graph: GraphModule) -> bool:
-        """Evaluating the assumptions on this graph's sizes also adds them to its guards."""
+        """Whether `graph`'s sizes meet the kernels' assumptions. Checking also guards on them."""
         sizes = _symbolic_sizes(compat.example_values(graph))
         return not self.assumptions or bool(
             compat.shape_environment().evaluate_guards_expression(self.assumptions, sizes)
@@ -299,7 +299,7 @@ def _fingerprint(graph: GraphModule, symbols: dict[Any, Any], identified: list[A
 
 
 def _recompute_casts(weights: set[int], joint: torch.fx.Graph) -> None:
-    """Backward must cast a weight again. A saved copy would outlive the reshard."""
+    """Marks casts of weights for recomputation, since a saved cast would outlive the reshard."""
     inputs = joint.find_nodes(op="placeholder")
     pending = [(node, False) for node in inputs if compat.input_position(node) in weights]
     casts = (torch.ops.prims.convert_element_type.default, compat.to_copy)
@@ -314,7 +314,9 @@ def _recompute_casts(weights: set[int], joint: torch.fx.Graph) -> None:
 
 
 def _recompute_decoding(weights: set[int], joint: torch.fx.Graph) -> None:
-    """Likewise for all that comes from a quantized subclass's inner tensors alone."""
+    """Marks for recomputation each value that is computed from a quantized weight's inner tensors
+    alone, since a saved one would outlive the reshard.
+    """
     inputs = joint.find_nodes(op="placeholder")
     decoded = {node for node in inputs if compat.wrapper_position(node) in weights}
     for node in joint.nodes if decoded else ():

@@ -24,7 +24,7 @@ class Slice(NamedTuple):
     nodes: list[Node]  # that it computes, in order
     inputs: list[int]  # positions among the graph's inputs
     kept: list[int]  # positions among its outputs: saved values that the slice reads
-    dropped: list[int]  # and those that it rebuilds
+    dropped: list[int]  # positions among the outputs: saved values that the slice rebuilds
     is_complete: bool  # it leaves no saved value that holds memory of its own
 
 
@@ -42,14 +42,14 @@ class ForwardGraph:
             if position >= results and _is_dense(node)
         }
         returned = (each for each in self.outputs[:results] if isinstance(each, Node))
-        self.alive = {*map(_base, returned), *self.inputs}  # whatever is dropped
+        self.alive = {*map(_base, returned), *self.inputs}  # these stay in memory at every level
         written = {_base(node.all_input_nodes[0]) for node in self.nodes if _writes(node)}
         self.written = [index for index, node in enumerate(self.inputs) if node in written]
         self.is_random = any(_is_random(node) or _is_opaque(node) for node in self.nodes)
         self.can_rerun = not any(map(_is_unrepeatable, self.nodes))
 
     def slices(self) -> list[Slice]:
-        """From level 1 on. See LEVELS in the dialect."""
+        """One slice for each level of recomputation, from level 1 on. See LEVELS in the dialect."""
         return [
             self._slice(lambda node: _is_attention(node) or _is_product(node)),
             self._slice(_is_attention),
@@ -88,7 +88,9 @@ class ForwardGraph:
         )
 
     def extract(self, part: Slice, contiguous: Collection[int]) -> GraphModule:
-        """Takes the inputs, then the kept values. Those at `contiguous` are made so first."""
+        """Builds the slice as a graph that takes its inputs, then its kept values. The caller must
+        make the kept values at the positions `contiguous` contiguous.
+        """
         graph, copies = Graph(), {}
         kept = {self.outputs[at]: at for at in part.kept}
         for node in (*(self.inputs[at] for at in part.inputs), *kept):
@@ -157,7 +159,9 @@ def _is_opaque(node: Node) -> bool:
 
 
 def _is_unrepeatable(node: Node) -> bool:
-    """A collective needs the other ranks. A size that depends on the data may come out anew."""
+    """True for an op that cannot be rerun: a collective, which needs the other ranks, or an op with
+    a data-dependent size, which may come out differently.
+    """
     is_collective = "c10d" in _name(node) or "dtensor" in _name(node)
     return is_collective or compat.has_data_dependent_size(node)
 

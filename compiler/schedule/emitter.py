@@ -52,8 +52,9 @@ _SUFFIXES = {GATHERING: "gather", WHOLE: "whole", REDUCING: "reduce"}
 
 
 def emit(step: Step) -> str:
-    """Needs a step that `Verify` has passed. Text from the module enters the program only as a
-    literal, or reduced to an identifier.
+    """Returns the program's source for a step that `Verify` has passed.
+
+    Text from the module enters the program only as a literal, or reduced to an identifier.
     """
     return _Emitter(step).source()
 
@@ -67,7 +68,7 @@ def resident_buckets(step: Step) -> list[list[str]]:
 
 
 def deferred_weights(step: Step) -> list[str]:
-    """The names of those whose products wait for an `fsdp.products`."""
+    """The names of the weights whose gradient products are deferred to an `fsdp.products`."""
     shards = (shard for op in step.find(ProductsOp, step.body) for shard in op.writes)
     return [weight.fqn for shard in shards for weight in weights_of(shard)]
 
@@ -85,7 +86,7 @@ def load(
     deferred: Sequence[str] = (),
     early: Sequence[Sequence[str]] = (),
 ) -> Program:
-    """The program runs from a real file, so that tracebacks and debuggers can show it."""
+    """Writes `source` to a file and loads it, so that tracebacks and debuggers can show it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
     path = path or _scratch_folder() / f"step_{digest}.py"
     path.write_text(source, encoding="utf-8")

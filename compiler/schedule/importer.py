@@ -93,7 +93,9 @@ def _levels(site: Site, elements: int) -> dict[str, Any]:
 
 
 def declare(name: str, weight: Weight, link: int, all_ranks: int) -> dict[str, Any]:
-    """`all_ranks` is the number that follow the plan, of any kind of parallelism."""
+    """The attributes of the weight's `fsdp.weight` op. `all_ranks` counts every rank that follows
+    the plan, under any kind of parallelism.
+    """
     attrs: dict[str, Any] = {
         "fqn": name,
         "layer": weight.layer,
@@ -139,7 +141,7 @@ def _buffers(weight: Weight) -> dict[str, int]:
 
 
 def declare_codes(weight: Weight, dtype: str, costs: CodingCosts) -> dict[str, Any]:
-    """What lets the planner round the weight, if it may."""
+    """The attributes that let the planner round the weight, or none if it is not worth rounding."""
     if not is_worth_rounding(weight):
         return {}
     row, transport = (
@@ -162,7 +164,7 @@ def source_of(module: nn.Module) -> tuple[str, int] | None:
 
 
 def _linear(varying: int, constant: int, elements: int) -> str:
-    """Exact at the profiled size."""
+    """A formula in N that equals `varying + constant` at the profiled size, N = `elements`."""
     quotient, remainder = divmod(varying, elements)
     term = f"{varying}*N/{elements}" if remainder else f"{quotient}*N"
     return f"{term} + {constant}" if constant else term

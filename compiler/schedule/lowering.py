@@ -21,13 +21,13 @@ Stage = tuple[str, str]  # "import" or a pass's name, and the module's text afte
 
 @dataclass(frozen=True)
 class Lowering:
-    """Passes are pure, so the same one can be run again to show its stages."""
+    """An importer and its passes. Passes are pure, so a rerun can show the stages."""
 
     imported: Callable[[], Step]
     passes: Sequence[Pass] = PIPELINE
 
     def run(self, stages: list[Stage] | None = None) -> Step:
-        """Fills `stages`, as far as the passes get."""
+        """Runs the passes. `stages` gets the module's text after each pass that succeeds."""
         step = self.imported()
         if stages is None:
             return run_passes(step, self.passes)
@@ -48,7 +48,8 @@ class Lowering:
             step = self.run(stages)
             if Forecast.of(step).peak <= Costs.of(step).budget:
                 return self, step
-        # Without these two, the least budget does not depend on the measured link.
+        # Retry with no bucket resizing and no deferred products. Without them, the least budget
+        # does not depend on the measured link.
         passes = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in self.passes]
         passes = [each for each in passes if not isinstance(each, DeferProducts)]
         plain = Lowering(self.imported, passes)

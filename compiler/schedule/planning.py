@@ -64,7 +64,9 @@ class Compiled:
 
 
 class CompiledPlan:
-    """The programs for one trace and situation. `serves` has the least count for each."""
+    """The programs for one trace and plan key. `serves` pairs each program with the least
+    microbatch count at which it is used.
+    """
 
     def __init__(self, options: Sequence[Compiled], limit: int, goal: str) -> None:
         self.limit, self.automatic, self.is_leanest = limit, goal != "bytes", goal == "min"
@@ -94,7 +96,9 @@ class CompiledPlan:
         return 0 if self.is_leanest else self.select(count).reusable
 
     def leaner_budget(self) -> int | None:
-        """Gives up half of what the plan chose to hold at its peak."""
+        """A budget that frees half of the memory that the plan chose to hold at its peak, or None
+        if the budget is fixed or the plan cannot shrink.
+        """
         forecast = max((each.forecast for _, each in self.serves), key=lambda each: each.peak)
         chosen = sum(forecast.parts.get(part, 0) for part in _PLANNED_PARTS)
         # A plan that is over its budget is the leanest there is.
@@ -107,7 +111,9 @@ def _peak(forecast: Forecast, growth: float) -> int:
 
 
 def _half_of_room(resident: Resident, budget: int) -> int:
-    """For residents, where the rest must serve what nobody has measured, such as a KV cache."""
+    """Half of the budget that the model's state leaves free, for resident weights. The other half
+    is for memory that has not been measured, such as a KV cache.
+    """
     return max(budget - resident.shards - resident.optimizer - resident.other, 0) // 2
 
 
@@ -164,7 +170,11 @@ class StepCompiler:
         return _empty_loop()
 
     def spare(self, resident: Resident, generating: bool) -> int:
-        """A named budget must hold in a first call too, but `generate` is a single call."""
+        """The bytes that resident weights may take in a call that has not been measured.
+
+        An explicit budget must hold in a first call too, so it allows none. The exception is
+        `generate`, whose forwards are all one call.
+        """
         budget = self.options.budget_on(resident.total)
         if isinstance(budget, int):
             return generating * _half_of_room(resident, budget)
@@ -175,7 +185,7 @@ class StepCompiler:
         asked = costs.goal
         if key.generating:
             costs = replace(costs, spare=_half_of_room(resident, costs.budget))
-        if key.reserved:  # only a bound, so no reason to refuse the call
+        if key.reserved:  # an upper bound only, so exceeding the budget must not raise
             goal = "auto" if asked == "bytes" else asked
             costs = replace(costs, other=costs.other + key.reserved, goal=goal)
         counts = _PLANNED_COUNTS if key.looped else (1,)
@@ -221,7 +231,7 @@ class StepCompiler:
     def _import(
         self, trace: Trace, costs: Costs, settings: Settings
     ) -> tuple[Lowering, dict[str, Weight]]:
-        """Also the weights, by their names in the step."""
+        """Returns the lowering for `trace`, and its weights by their names in the step."""
         model_state = self.model_state
         used = sorted({each for site in trace.sites for each in site.reads | site.writes})
         found = [model_state.coordinator.weights[each] for each in used]
@@ -277,7 +287,11 @@ class StepCompiler:
         return Compiled(program, forecast, _decisions(step), lowering, levels, links, reusable)
 
     def _reusable(self, step: Step) -> int:
-        """What the peak has beyond the most that the step ever holds besides gathered weights."""
+        """The bytes that the buffer pool may hold without raising the step's peak.
+
+        That is the peak, less the most that the step ever holds besides gathered weights, and less
+        the weights that never use the pool. See Note [Buffer reuse].
+        """
         weights = self.model_state.weights
         large = {w for w in weights if w.is_gathered_in_place and w.unsharded_bytes >= LEAST_BYTES}
         if not (large and self.model_state.peers.platform.reuses_buffers):
@@ -289,7 +303,7 @@ class StepCompiler:
 
 
 def _forecast_again(step: Step) -> Forecast:
-    """The planner's own forecast knows nothing of passes that were added or left out."""
+    """Simulates the step for a new forecast, since the planner's assumes the default passes."""
     low = len(step.segments())
     first, second = simulate(step, low), simulate(step, low + 1)
 

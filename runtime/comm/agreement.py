@@ -57,7 +57,9 @@ class Host(Protocol):
     def serve(self, requests: list[Subject], unanimous: bool) -> list[Any]: ...
 
     def catch_up(self, post: Post, result: Round) -> Agreed | None:
-        """Others went ahead on a prediction. Returns what they assumed, if `post` can join them."""
+        """Handles a round in which other ranks went ahead on a prediction, without waiting. Returns
+        what they assumed if `post` matches it, or None if this rank must post again.
+        """
 
 
 def agree(channel: Channel, post: Post, host: Host) -> Any:
@@ -137,7 +139,8 @@ def _difference(tally: list[tuple[Post, Ranks]]) -> str:
         for name in dict.fromkeys(name for post in posts for name in post.subject)
         if alike and any(post.subject.get(name) != posts[0].subject.get(name) for post in posts)
     ]
-    # A rank that went ahead is at the end of what the others would not start.
+    # A rank that went ahead on a prediction is already closing the scope that the others did not
+    # open. The message reports it as starting that scope.
     if any(post.kind == OPEN and post.depth == 0 for post in posts):
         posts = [p._replace(kind=OPEN) if p[:2] == (CLOSE, 1) else p for p in posts]
     lines = [

@@ -9,9 +9,9 @@ import torch
 
 
 class Backlog:
-    """An op that ran out of memory, and all after it. The peers still count on them.
+    """Queues an op that ran out of memory, and all later ops, since the peers still expect them.
 
-    They run before the next agreement, by when the error has freed the activations.
+    The ops run before the next agreement, by when the error has freed the activations.
     """
 
     def __init__(self) -> None:

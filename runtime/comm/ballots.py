@@ -33,7 +33,7 @@ class Ballot:
         try:
             with contextlib.suppress(queue.Empty):
                 vote = self.votes.get(timeout=OPEN_SECONDS)
-            # A rank that has gone is for the next agreement to report.
+            # If a rank has died, the next agreement reports it.
             with contextlib.suppress(RuntimeError):
                 self.unanimous = self.channel.reduce(vote, if_equal) is not None
         finally:
@@ -46,7 +46,9 @@ class Ballot:
 
 
 class Ballots:
-    """Their messages have a tag of their own, so they need no place among the agreements."""
+    """Opens ballots and casts this rank's votes. Their messages have a tag of their own, so they
+    need no ordering against the agreements.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.channel = Channel(channel.group, channel.size, tag=1)
@@ -55,7 +57,7 @@ class Ballots:
         self.is_open = False
 
     def open(self) -> None:
-        """All ranks call it, on what an agreement has shown to all."""
+        """Opens a new ballot. All ranks must call this together, based on an agreement's result."""
         self.abstain()
         is_first, self.latest, self.is_open = self.latest is None, Ballot(self.channel), True
         self.channel.background.submit("ballot", self.latest.count, on_link=False)
@@ -63,7 +65,7 @@ class Ballots:
             atexit.register(self._at_exit)
 
     def cast(self, vote: int | None) -> Ballot | None:
-        """Returns the ballot, if one was open."""
+        """Casts this rank's vote. Returns the ballot, or None if none was open."""
         if not self.is_open or self.latest is None:
             return None
         self.is_open = False
@@ -74,7 +76,9 @@ class Ballots:
         self.cast(None)
 
     def _at_exit(self) -> None:
-        """A thread that comes back from gloo while Python shuts down aborts the process."""
+        """Abstains, and waits for the ballot's thread. A thread that returns from gloo while Python
+        shuts down aborts the process.
+        """
         self.abstain()
         if self.latest is not None:
             self.latest.counted.wait(OPEN_SECONDS + 1)

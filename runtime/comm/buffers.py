@@ -22,15 +22,17 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 
-LEAST_BYTES = 256 << 10  # a smaller block faults in less time than a loan takes
+LEAST_BYTES = 256 << 10  # a smaller block's page faults cost less than using the pool
 
 
 class Buffers:
-    """With no room, as on an accelerator, whose allocator has a cache, it is `torch.empty`."""
+    """A pool of CPU memory blocks. While `room` is 0, `empty` is just `torch.empty`. That is always
+    so on an accelerator, whose allocator has its own cache.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.room = self.held = 0  # bytes; it holds the lent blocks and the idle ones
+        self.room = self.held = 0  # bytes; `held` counts both lent and idle blocks
         self.idle: dict[int, list[Any]] = {}  # by size, and the latest to come back is last
         self.lock = threading.RLock()  # a storage may die on any thread
 

@@ -57,12 +57,12 @@ def if_equal(a: Any, b: Any) -> Any:
 
 
 def optional(merge: Merge) -> Merge:
-    """Passes over the ranks that have nothing to say."""
+    """Wraps `merge` so that it skips the ranks whose message is None."""
     return lambda a, b: b if a is None else a if b is None else merge(a, b)
 
 
 def each_field(*merges: Merge) -> Merge:
-    """Merges lists item by item. One rule alone serves all items."""
+    """Merges lists item by item, with one rule per item, or with a single rule for all items."""
     return lambda a, b: [merge(x, y) for x, y, merge in zip(a, b, itertools.cycle(merges))]
 
 
@@ -151,7 +151,9 @@ class Channel:
         return zlib.decompress(text) if data[0] == _COMPRESSED else text
 
     def _pass_on(self, error: RuntimeError) -> None:
-        """Only a dead rank's neighbours lose a connection. The others would wait for ever."""
+        """Sends `error` to this rank's neighbours in the tree. Only a dead rank's own neighbours
+        lose a connection, so the other ranks would otherwise wait for ever.
+        """
         self.last_words = []  # not awaited, since a neighbour may not be listening yet
         for peer in (*self.children, *[self.parent] * (self.rank > 0)):
             with contextlib.suppress(RuntimeError):
@@ -163,7 +165,7 @@ def _tensor(data: bytearray) -> torch.Tensor:
 
 
 def _repeated(message: Any, merge: Merge, count: int) -> Any:
-    """torch's "fake" backend stands for `count` ranks that all say the same."""
+    """Merges `count` copies of `message`, for the ranks that torch's "fake" backend simulates."""
     if count == 1:
         return message
     half = _repeated(message, merge, count // 2)

@@ -35,9 +35,10 @@ class Communicator:
 
     @contextlib.contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
-        """Goes around a collective of these ranks that is not fsdpc's; see Note [Long waits].
+        """Wraps a collective of these ranks that is not fsdpc's, so that a long wait is logged.
 
-        `what` is a noun phrase, and the same on all of them.
+        `what` is a noun phrase, and must be the same on all of the ranks. See Note [Long waits] in
+        waits.py.
         """
         with (wait := self.waits.on(f"for {what}", self.ranks)):
             yield

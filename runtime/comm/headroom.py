@@ -17,14 +17,16 @@ _LATER = 1 << 30  # connections that NCCL makes on first use, kernels and their 
 
 
 def usable_of_available(available: int, allowed: float = float("inf")) -> int:
-    """`available` is free or in the allocator, once the communicators exist. `allowed` is the
-    allocator's own limit.
+    """The bytes that a plan may fill with tensors.
+
+    `available` is the memory that is free or in the allocator, once the communicators exist.
+    `allowed` is the allocator's own limit.
     """
     return int(LIVE_SHARE * min(available - min(_LATER, available // 16), allowed))
 
 
 def usable_of_total(total: int) -> int:
-    """For a device on which nothing has started yet."""
+    """The usable bytes of a device that has no CUDA context or communicator yet."""
     return usable_of_available(total - min(_AT_START, total // 16))
 
 

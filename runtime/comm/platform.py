@@ -64,11 +64,11 @@ class Platform:
         work()
 
     def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
-        """Makes blocks that run on the present stream, whichever one is current by then."""
+        """Returns a factory of context managers that switch to the stream that is current now."""
         return contextlib.nullcontext
 
     def lend_to_stream(self, tensor: Tensor) -> None:
-        """Once freed, its memory is not reused before the current stream has finished with it."""
+        """Delays the reuse of `tensor`'s memory until the current stream has finished with it."""
 
     def finish_stream(self) -> None:
         """The host waits for what the current stream has been given."""
@@ -77,11 +77,13 @@ class Platform:
         """The host waits for the whole device, the script's own streams included."""
 
     def queued_work(self) -> Callable[[], bool] | None:
-        """Tells whether the device has finished what it has been given by now, if it can lag."""
+        """Returns a function that tells whether the work queued so far has finished, or None if the
+        device never lags behind the host.
+        """
         return None
 
     def allocated_bytes(self) -> int:
-        """Of all tensors on the device, or 0 if its allocator does not say."""
+        """The bytes of all tensors on the device, or 0 if its allocator does not report them."""
         return 0
 
     def allocator_retries(self) -> int:

@@ -140,7 +140,7 @@ class CudaStreams:
 
 
 class _Flag:
-    """A `threading.Event` that is set once. That one is written in Python, and slow."""
+    """A flag that is set once. It replaces `threading.Event`, which is slow Python code."""
 
     __slots__ = ("lock", "is_set")
 
@@ -243,7 +243,7 @@ class CpuStreams:
 
 
 class InlineCpuStreams(CpuStreams):
-    """With no peer to wait for, handing a job to a thread costs more than it can hide."""
+    """Runs each job at once. With no peer to wait for, a thread would cost more than it hides."""
 
     def submit(
         self, stream: str, job: Job, after: Sequence[Any] = (), on_link: bool = True

@@ -17,7 +17,7 @@ def named(what: str, layer: str) -> AbstractContextManager[Any]:
 
 
 class Tape:
-    """A mark is taken on whichever stream is current, so a job's marks are its own stream's."""
+    """Records timed spans. Marks go on the current stream, so a job is timed on its own stream."""
 
     def __init__(self, mark: Callable[[], Any], seconds: Callable[[Any, Any], float]) -> None:
         self.mark, self.seconds, self.zero = mark, seconds, mark()

@@ -42,8 +42,11 @@ class Scales(NamedTuple):
 
     @staticmethod
     def split(scale: float, dtype: torch.dtype) -> Scales:
-        """All of `scale` first would push small gradients below float16's range, and all of it
-        last large sums above. A power of two near its square root loses no bits of its own.
+        """Splits `scale` into the two factors. Only float16 is scaled before the sum.
+
+        Applying all of it before would underflow small gradients, and all of it after would
+        overflow large sums. So `before` is a power of two near its square root, which adds no
+        rounding error.
         """
         before = 2.0 ** math.floor(math.log2(scale) / 2) if is_scaled_early(dtype) else 1.0
         return Scales(before, scale / before)
@@ -68,8 +71,10 @@ class Transport:
 
     @classmethod
     def reduce_buffer(cls, unsharded_bytes: int, copied: bool, ranks: int) -> int:
-        """Likewise for a gradient of `unsharded_bytes` in the reduce dtype. It is `copied` if it
-        has to be cast, padded, transposed or scaled before it is sent.
+        """The extra bytes that a gradient needs while it is reduced.
+
+        `unsharded_bytes` is its size in the reduce dtype. It is `copied` if it has to be cast,
+        padded, transposed or scaled before it is sent.
         """
         raise NotImplementedError
 
@@ -78,7 +83,7 @@ class Transport:
         return length and -(-length // self.size) * (gradient.numel() // length)
 
     def _is_sendable(self, gradient: Tensor, width: int, dtype: torch.dtype) -> bool:
-        """Whether it can be reduced from where it lies."""
+        """Whether `gradient` can be sent as it is, with no staging copy."""
         return (
             type(gradient) is Tensor
             and gradient.dtype == dtype
@@ -330,7 +335,8 @@ class DirectTransport(Transport):
         """Each exchange has outboxes and inboxes in the order of `peers`. Returns the receives of
         each, and all sends.
 
-        gloo sends only once it hears of the receive, so that news must not queue behind data.
+        gloo sends only after the peer announces its receive. All receives are therefore posted
+        first, so that their announcements do not queue behind data.
         """
         group, peers = self.group, list(enumerate(self.peers))
         arrivals = [[group.recv([boxes[i]], p, 0) for i, p in peers] for _, boxes in exchanges]
@@ -344,7 +350,9 @@ def _part(contiguous: Tensor, start: int, length: int) -> Tensor:
 
 
 def _packable(gradients: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """`interleave` takes one dtype, and would allocate for a tensor that is not contiguous."""
+    """Makes the gradients contiguous and of one dtype. `interleave` takes only one dtype, and would
+    allocate for a tensor that is not contiguous.
+    """
     if len({each.dtype for each in gradients}) > 1:
         return [each.to(dtype).contiguous() for each in gradients]
     return [each.contiguous() for each in gradients]
@@ -388,5 +396,5 @@ def _fill(copies: Sequence[tuple[Tensor, Tensor]]) -> None:
 
 
 def _as_sent(tensor: Tensor) -> Tensor:
-    """Backends lack some dtypes, and a gather does no arithmetic."""
+    """Views an uncommon dtype as bytes. Backends lack some, and a gather does no arithmetic."""
     return tensor if tensor.dtype in _COMMON_DTYPES else tensor.view(torch.uint8)

@@ -49,7 +49,7 @@ class Wait:
 
     @property
     def place(self) -> str:
-        """Equal on the ranks that wait together."""
+        """This wait's key in the register, which is equal on the ranks that wait together."""
         return _IN_STEP if self.ranks is None else f"{zlib.crc32(self.what.encode()):x}"
 
 
@@ -73,7 +73,7 @@ class Waits:
 
 
 class _Register:
-    """Who is at which place: a bit for each rank, so that signing is one operation."""
+    """Records in the store which ranks wait where. Each rank has a bit, so an update is one add."""
 
     def __init__(self, store: dist.Store, ranks: list[int], rank: int) -> None:
         self.shared, self.ranks, self.rank = store, ranks, rank
@@ -90,7 +90,7 @@ class _Register:
         return self.own.add(key, amount)
 
     def sign(self, places: set[str]) -> None:
-        """This rank is at `places`, and at no other."""
+        """Records that this rank is at `places`, and clears its entries for all other places."""
         for place in self.signed ^ places:
             key, bit = divmod(self.ranks.index(self.rank), _RANKS_PER_KEY)
             self._add(f"{place}/{key}", (1 if place in places else -1) << bit)
@@ -156,7 +156,7 @@ class _Watcher(threading.Thread):
         with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
             self.register.sign(places)
         for wait, seen in self.seen.items():
-            # Whoever came within the patience has signed by then.
+            # The extra time lets every rank that arrived within PATIENCE_SECONDS register first.
             lasted = now - seen.since
             if not seen.told and lasted >= max(PATIENCE_SECONDS, seen.checked) + 1.5 * grace:
                 seen.checked = lasted

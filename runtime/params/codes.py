@@ -27,7 +27,7 @@ def blocks_in(width: int) -> int:
 
 
 def encoded_bytes(width: int, dtype: torch.dtype) -> int:
-    """Of the codes and scales for one rank's row."""
+    """The bytes of the codes and scales for one rank's row of `width` elements."""
     return blocks_in(width) * (BLOCK + dtype.itemsize)
 
 
@@ -70,7 +70,7 @@ class Parcel:
             _encode(values, codes[first:last], scales[first:last], spare[: last - first])
 
     def _pieces(self, low: int, high: int) -> Iterator[tuple[int, Tensor]]:
-        """What the shards have among those codes, each with its distance from `low`."""
+        """Yields the shards' slices for codes `low` to `high`, each with its offset from `low`."""
         start = 0
         for shard, count in zip(self.shards, self.counts, strict=True):
             first, last = max(low, start), min(high, start + len(shard))
@@ -89,7 +89,7 @@ class Parcel:
 
 
 def round_rows(rows: Tensor, code: torch.dtype) -> Tensor:
-    """What a gather in that dtype would make of these ranks' rows."""
+    """Returns `rows` as a rounded gather would give them: encoded as `code`, then decoded."""
     ranks, width = rows.shape
     values = rows.new_zeros(ranks, blocks_in(width) * BLOCK)
     values[:, :width] = rows
@@ -101,7 +101,9 @@ def round_rows(rows: Tensor, code: torch.dtype) -> Tensor:
 
 
 def _encode(values: Tensor, codes: Tensor, scales: Tensor, spare: Tensor) -> None:
-    """Each has a row for each block. `values` and `spare` are overwritten."""
+    """Fills `codes` and `scales` from `values`, and overwrites `values` and `spare`. All four have
+    one row per block.
+    """
     limits = torch.finfo(values.dtype)
     top = torch.finfo(codes.dtype).max if codes.is_floating_point() else 127
     # float16 has too little range to do without its subnormal numbers.
@@ -128,8 +130,10 @@ def _decode(codes: Tensor, scales: Tensor, out: Tensor) -> None:
 
 
 def _widen_e4m3(codes: Tensor, out: Tensor) -> None:
-    """On a CPU torch casts these one at a time, which is several times slower than moving their
-    bits. The code for NaN comes out finite, but only a block whose scale is NaN has one.
+    """Casts float8_e4m3fn codes into `out` by moving their bits.
+
+    torch's CPU cast takes one element at a time, and is several times slower. The code for NaN
+    comes out finite here, but only a block whose scale is NaN has that code.
     """
     limits = torch.finfo(out.dtype)
     shift, sign = round(-math.log2(limits.eps)) - 3, -1 << limits.bits - 1

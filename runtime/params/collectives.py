@@ -40,7 +40,9 @@ class Collective:
         self.launched = False
 
     def start(self) -> Self:
-        """If it runs out of memory it can be called again, and the peers see one collective."""
+        """Queues the collective once. A call that runs out of memory can be retried, and the peers
+        still see only one collective.
+        """
         if not self.launched:
             self.prepare_and_submit()
         return self
@@ -95,7 +97,7 @@ class Collective:
 
 
 class _Noting:
-    """A turn that notes when a job has got through it."""
+    """Wraps a `Turn`, and appends to `entered` when the job's transfer ends without an error."""
 
     __slots__ = ("turn", "entered")
 
@@ -160,12 +162,12 @@ class Gather(Collective):
         return self.packed[weight][1]
 
     def copies(self) -> dict[Weight, Copies]:
-        """Who holds each of its weights, once they have arrived."""
+        """Waits for the gather, and maps each weight to the gather that holds its copy."""
         self.wait()
         return dict.fromkeys(self.tensors, self)
 
     def narrow(self) -> list[Tensor]:
-        """This rank's part when the weights are resharded to fewer ranks."""
+        """Returns this rank's slice of each weight, for resharding to fewer ranks."""
         comm = self.comms.inner_comm
         assert comm is not None
         flats = [self.tensors[weight].reshape(-1) for weight in self.bucket]
@@ -176,7 +178,9 @@ class Gather(Collective):
         ]
 
     def start_from(self, parts: list[Tensor], stamps: dict[Weight, Stamp]) -> None:
-        """Gathers what `narrow` left on those ranks, from a gather with these stamps."""
+        """Starts to gather the slices that `narrow` returned, among the smaller group of ranks.
+        `stamps` are those of the gather that the slices were cut from.
+        """
         comm = self.comms.inner_comm
         assert comm is not None
         if self.launched:
@@ -230,7 +234,7 @@ def retained_weight(weight: Weight) -> Tensor:
 
 
 class Reduction(Collective):
-    """Ends with one flat tensor that holds this rank's shard of each weight's gradient."""
+    """A collective whose result is one flat tensor, with this rank's shard of each gradient."""
 
     is_last = True  # no all-reduce follows
     result: Tensor | None = None  # set once all of its work is queued
@@ -278,7 +282,7 @@ class Reduce(Reduction):
     """Averages the local gradients that a bucket has accumulated, or zeros in their place."""
 
     kind = "reduce-scatter"
-    sends_zeros = False  # and leaves the local gradients for a later reduction
+    sends_zeros = False  # if set, the local gradients stay for a later reduction
 
     def prepare_and_submit(self) -> None:
         group, out = self.group, self.new_output()

@@ -49,7 +49,11 @@ class Comparisons:
         self.started = []
 
     def first_error(self, but_latest: bool) -> RuntimeError | None:
-        """Waits for the answers, perhaps but the latest. After a backward all have long arrived."""
+        """Waits for the comparisons, and returns an error for the first copy that differs.
+
+        `but_latest` leaves the newest batch unread, since the device may still be computing it.
+        After a backward, every result has long been on the host.
+        """
         self.send()
         errors = []
         while len(self.sent) > but_latest:

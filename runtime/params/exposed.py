@@ -18,8 +18,10 @@ _REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
 class ExposedParameter(nn.Parameter):
-    """Only its values are its own. Its gradient, its hooks and whether it trains are the sharded
-    parameter's, so that `zero_grad`, clipping and freezing reach what the optimizer steps.
+    """An unsharded parameter that owns only its values.
+
+    Its gradient, hooks and `requires_grad` are the sharded parameter's, so that `zero_grad`,
+    clipping and freezing reach the parameter that the optimizer steps.
     """
 
     sharded: Tensor
@@ -76,7 +78,7 @@ class ExposedParameter(nn.Parameter):
         return copy.deepcopy(self._plain(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Stored files name torch's class, not ours."""
+        """Pickles as a plain `nn.Parameter`, so that saved files do not name an fsdpc class."""
         return self._plain().__reduce_ex__(protocol)
 
     def _plain(self) -> Tensor:
@@ -84,7 +86,7 @@ class ExposedParameter(nn.Parameter):
 
 
 def presented(exposed: Tensor, unsharded: Tensor, layout: ShardLayout) -> Tensor:
-    """As the module expects it, with a gradient that goes to `exposed`."""
+    """Returns the weight as the type that its module expects. Its gradient flows to `exposed`."""
     if layout.is_plain:
         return exposed
     with torch.enable_grad():

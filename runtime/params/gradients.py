@@ -38,13 +38,13 @@ merge_flags = each_field(lambda a, b: f"{int(a, 16) | int(b, 16):x}")
 
 @dataclass
 class ScopeState:
-    """What holds for one outermost scope, and dies with it."""
+    """The gradient state of one outermost scope. It is reset when that scope ends."""
 
-    due: dict[Weight, None] = field(default_factory=dict)  # to be reduced before it closes
-    touched: bool = False  # it computes gradients
+    due: dict[Weight, None] = field(default_factory=dict)  # to reduce before the scope closes
+    touched: bool = False  # the scope computes gradients
     no_sync: bool = False
-    selective: bool = False  # it is `autograd.grad`, or `backward(inputs=...)`
-    postpones: bool = False  # it is not the last backward, so one reduction may stay in flight
+    selective: bool = False  # the backward is `autograd.grad`, or `backward(inputs=...)`
+    postpones: bool = False  # another backward follows, so one reduction may stay in flight
 
 
 class Gradients:
@@ -52,7 +52,7 @@ class Gradients:
         self.used: dict[Weight, None] = {}  # by this rank, since their last delivery
         self.arrived: dict[Weight, None] = {}
         self.pending: dict[Weight, None] = {}  # some rank keeps a local gradient for later
-        self.held: dict[Weight, Tensor] = {}  # those of them that `no_sync` left
+        self.held: dict[Weight, Tensor] = {}  # the `.grad` of weights not yet fully reduced
         self.scope = ScopeState()
         self.in_flight: Reduction | None = None
         self.copying_out: deque[Reduction] = deque()  # offloaded, and on their way to the host
@@ -74,7 +74,10 @@ class Gradients:
             self.scope.due[weight] = None
 
     def use(self, weight: Weight) -> bool:
-        """Notes that it gets a gradient. As in autograd, one frozen after its forward gets none."""
+        """Marks `weight` as used if it requires a gradient, and returns whether it does.
+
+        As in autograd, a weight that was frozen after its forward gets no gradient.
+        """
         with compat.no_torch_function():
             if trains := weight.param.requires_grad:
                 self.used[weight], self.scope.touched = None, True
@@ -116,17 +119,21 @@ class Gradients:
         return [sorted(weights, key=lambda weight: weight.id) for weights in layers.values()]
 
     def flags(self) -> list[str]:
-        """Bits by weight id: those that this rank used, and those that it has not sent."""
+        """Two hex bitmasks by weight id: the weights that this rank used, and those of them whose
+        local gradient it has not sent.
+        """
         unsent = [weight for weight in self.used if weight.gradient is not None]
         return [f"{sum(1 << weight.id for weight in each):x}" for each in (self.used, unsent)]
 
     def partial(self) -> list[Weight]:
-        """Those that are reduce-scattered, and due to be summed over the replicas."""
+        """The weights whose gradients are reduce-scattered, and await HSDP's all-reduce."""
         found = [w for w in self.arrived if w.partial is not None and w.group.all_reduce]
         return sorted(found, key=lambda weight: weight.id)
 
     def complete(self, flags: Sequence[str], everyone: Iterable[Weight]) -> list[Weight]:
-        """Given the flags of all ranks, finishes what can be. Returns the weights that are done."""
+        """Takes all ranks' merged `flags`, and drops the reduced gradients of unused weights.
+        Returns the weights whose reduction is complete.
+        """
         used, unsent = (int(each, 16) for each in flags)
         while self.copying_out:
             self._land_oldest()
@@ -166,7 +173,7 @@ class Gradients:
                 self._hold(weight)
 
     def _hold(self, weight: Weight) -> None:
-        """Gives it a `.grad`, as DDP would, through which a later `zero_grad` shows."""
+        """Gives `weight` a `.grad`, as DDP would, and marks it to detect a later `zero_grad`."""
         if weight not in self.held:
             if weight.param.grad is None:
                 zeros = torch.zeros_like(compat.local(weight.param))
@@ -175,7 +182,7 @@ class Gradients:
             vars(grad)["held"] = _HELD
 
     def check_complete(self, weights: Sequence[Weight]) -> None:
-        """Before an optimizer reads these weights' `.grad`."""
+        """Raises if an optimizer is about to read a `.grad` that is not fully reduced."""
         self.forget_zeroed()
         if self.in_flight is not None:
             raise RuntimeError(

@@ -48,7 +48,10 @@ class HookedWeight(Weight):
         return self.packed_bytes
 
     def pack(self) -> tuple[list[Tensor], Packing]:
-        """The bytes that this rank sends. Every rank of the weight must call it."""
+        """Runs `fsdp_pre_all_gather`, and returns the bytes to send and their layout.
+
+        The hook may communicate, so every rank that shards the weight must call this method.
+        """
         shard: Any = compat.local(self.param)
         layout, dtype = self.layout, self.compute_dtype
         with compat.as_subclass_code():
@@ -74,7 +77,10 @@ class HookedWeight(Weight):
         return self.layout.packings[unsharded.untyped_storage()].sources is not None
 
     def differences(self, unsharded: Tensor) -> list[Tensor]:
-        """What a hook has computed is taken to match, since one rank may not call it again."""
+        """Returns device flags, of which one is set if the copy differs from the shard.
+
+        Tensors that the hook computed are assumed to match, because a rank cannot rerun it alone.
+        """
         packing = self.layout.packings[unsharded.untyped_storage()]
         if packing.sources is None or unsharded.is_meta:
             return []

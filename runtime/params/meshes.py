@@ -12,7 +12,7 @@ Link = tuple[Communicator, Communicator | None]
 
 @dataclass(eq=False)
 class MeshComms:
-    """A group has one for its own mesh, and one for each mesh of its experts."""
+    """One mesh's communicators. A `Group` has a set for its own mesh and for each expert mesh."""
 
     table: list[list[int]]  # a row of ranks for each replica, with this rank among them
     divisor: int  # the ranks whose losses a summed gradient covers

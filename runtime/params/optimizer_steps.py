@@ -21,12 +21,12 @@ _MOST_LINES = 16
 
 
 class OptimizerSteps:
-    """Those that this rank has taken since the ranks last compared them."""
+    """The optimizer steps that this rank has taken since the ranks last compared theirs."""
 
     def __init__(self) -> None:
         # An optimizer has no name that ranks share, so a step is known by the weights it changed.
         self.taken: Counter[tuple[int, ...]] = Counter()
-        self.total = 0  # with those that have been compared
+        self.total = 0  # all steps, including those already compared
 
     def note(self, changed: Iterable[Weight]) -> None:
         self.taken[tuple(sorted(weight.id for weight in changed))] += 1
@@ -39,7 +39,11 @@ class OptimizerSteps:
         self.taken.clear()
 
     def difference(self, channel: Channel, what: str) -> RanksDisagree | None:
-        """An exchange of its own, so only for when an error is due. Each is reported once."""
+        """Returns an error that lists each rank's steps, or None if all took the same.
+
+        This costs an extra exchange, so call it only when an error is due. The steps are then
+        forgotten, so each mismatch is reported once.
+        """
         changed = len({each for ids in self.taken for each in ids})
         tally = channel.tally([self.taken.total(), changed, self.digest()])
         self.forget()

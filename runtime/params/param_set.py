@@ -27,12 +27,12 @@ class ParamSet:
         self.groups: dict[Group, list[Weight]] = {
             group: members for each in inner for group, members in each.groups.items()
         }
-        # Tensor or expert parallelism has cut some, so the layers run collectives of their own.
+        # True if tensor or expert parallelism has cut a weight, so layers run collectives too.
         self.is_partitioned: bool = any(each.is_partitioned for each in inner)
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
         self.summarised: tuple[object, tuple[int, int]] = None, (0, 0)
-        self.is_written_in_steps = False  # with values that may come from gathered copies
+        self.is_written_in_steps = False  # the script writes to a parameter inside a step
         # Storages of unsharded weights that a selective checkpoint may replay views of.
         self.cacheable: weakref.WeakKeyDictionary[Any, int] | None = None
 
@@ -74,7 +74,7 @@ class ParamSet:
         return self.summarised[1]
 
     def retained_digest(self) -> int:
-        """0 if no weight is unsharded between calls."""
+        """A digest of which weights are retained unsharded between calls, or 0 if none is."""
         ids = [weight.id for weight in self.weights if weight.retained is not None]
         return zlib.crc32(repr(ids).encode()) if ids else 0
 
@@ -98,7 +98,7 @@ class ParamSet:
                 _keep_edits(weight, exposed)
 
     def end_call(self) -> None:
-        """What `unshard` gathered serves one call."""
+        """Frees what `unshard()` gathered, unless its group stays unsharded after backward."""
         for group in self.groups:
             if group.by_hand and group.reshard_after_backward:
                 self.reshard(group)

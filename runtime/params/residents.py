@@ -4,10 +4,10 @@ Note [Residents]
 A rank sees only writes to its own shards, and frees copies by itself. So before a call uses any,
 each rank drops those that it finds stale, and the ranks compare a digest of the rest where the call
 opens. If they differ, all ranks drop all. Every rank then lacks the same ones, and gathers them as
-the program comes to them. A forward that reads residents therefore waits for its opening.
+the program reaches them. A forward that reads residents therefore waits for its opening agreement.
 
 To drop a resident costs one gather, which a plan without it would have made anyway. So no plan
-leaves room for the residents of other calls. They give way when it starts.
+leaves room for the residents of other calls. They are evicted as needed when a call starts.
 
 The weights that an optimizer's step gathers for the next call are held here too, until that call;
 see Note [Early gathers].
@@ -28,15 +28,15 @@ from fsdpc.runtime.params.weight import Copies, Weight
 
 
 class Residents:
-    """Those of all models that share the ranks."""
+    """The resident weights of all models that share these ranks."""
 
     def __init__(self) -> None:
-        # Oldest first, each with the shard that it came from. Another may reuse its address.
+        # Oldest first, each with the shard that it came from: a new shard may reuse the address.
         self.held: weakref.WeakKeyDictionary[Weight, weakref.ref[Tensor]] = (
             weakref.WeakKeyDictionary()
         )
         self.compared = False  # by all ranks, since the outermost scope opened
-        self.keeps: Collection[Weight] = ()  # if they are requested, by a call that has no plan
+        self.keeps: Collection[Weight] = ()  # weights to keep once a call with no plan gathers them
 
     def fill(self, gather: Gather) -> None:
         # A copy made in inference mode could not serve a later call that trains.
@@ -50,8 +50,8 @@ class Residents:
                 weight.resident, self.held[weight] = gather, weakref.ref(compat.local(weight.param))
 
     def hand_over(self, buckets: Iterable[Bucket]) -> dict[Weight, Gather]:
-        """Finished gathers, by their first weight, of the buckets that are all here. Those
-        copies are residents no more. The ranks have just compared them.
+        """Turns each bucket whose weights are all resident into a finished gather, keyed by its
+        first weight. Those copies stop being residents. The ranks must have just compared them.
         """
         found = {}
         for bucket in buckets:
@@ -83,13 +83,16 @@ class Residents:
         return zlib.crc32(repr(ids).encode()) if ids else 0
 
     def compare(self, own: int, merged: int | None) -> None:
-        """Takes the result of an opening that all ranks have waited for."""
+        """Drops all residents unless the ranks' `merged` digest equals this rank's `own`.
+
+        `merged` must come from an opening agreement that all ranks waited for.
+        """
         self.compared = True
         if merged != own:
             self.clear()
 
     def make_room(self, needed: Collection[Weight], room: int) -> None:
-        """Leaves at most `room` bytes of those that are not `needed`. The newest go first."""
+        """Evicts residents that are not `needed`, newest first, until they fit in `room` bytes."""
         others = [weight for weight in self.held if weight not in needed]
         excess = sum(weight.unsharded_bytes for weight in others) - room
         while excess > 0 and others:
@@ -98,7 +101,11 @@ class Residents:
 
 
 def _is_intact(weight: Weight, shard: weakref.ref[Tensor]) -> bool:
-    """It holds no reference to the shard, which would look like a loan that is still out."""
+    """Whether the weight's resident copy is unedited, and still matches its shard.
+
+    `shard` is a weak reference, because a strong one would look as if the script still held the
+    result of `to_local()`. See Note [Stale copies] in weight.py.
+    """
     copies = weight.resident
     assert copies is not None
     unsharded, stamp = copies.tensors[weight], copies.stamps[weight]

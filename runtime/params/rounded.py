@@ -36,7 +36,9 @@ def can_round(weight: Weight) -> bool:
 
 
 def is_worth_rounding(weight: Weight) -> bool:
-    """A norm, a bias or a small matrix has few bytes, and an error in it reaches far."""
+    """True for a large matrix that can be rounded. A norm, a bias or a small matrix would save few
+    bytes, and an error in one affects many outputs.
+    """
     width, ranks = weight.layout.widest, weight.comm.size
     is_large = width >= codes.BLOCK and width * ranks >= _LEAST_ELEMENTS
     is_matrix = sum(length > 1 for length in weight.layout.param_shape) > 1
@@ -54,8 +56,10 @@ def parse_rounding(names: Mapping[str, str], weights: Mapping[str, Weight]) -> R
 
 
 class RoundedGather(Gather):
-    """The bucket's other weights travel as they are, in the same collective. This rank decodes its
-    own row too, so that all ranks have the same values.
+    """A gather that sends the weights in `rounding` as codes, and the bucket's others exactly.
+
+    Both kinds share one collective. This rank decodes its own row too, so that all ranks have the
+    same values.
     """
 
     def __init__(self, bucket: Bucket, rounding: Rounding, **streams: str) -> None:
@@ -104,12 +108,15 @@ def new_gather(bucket: Bucket, rounding: Rounding, **streams: str) -> Gather:
 
 
 def usable(copies: dict[Weight, Tensor], rounding: Rounding) -> dict[Weight, Tensor]:
-    """Those that have this rounding, or can be given it."""
+    """The copies that already have this rounding, or are exact and so can be rounded locally."""
     return {w: each for w, each in copies.items() if w.code_of(each) in (None, rounding.get(w))}
 
 
 def with_rounding(copies: dict[Weight, Tensor], rounding: Rounding) -> dict[Weight, Tensor]:
-    """Needs `usable` copies. They stay as they are, since others may hold them."""
+    """Applies `rounding` to copies that `usable` has accepted.
+
+    An exact copy is rounded into a new tensor, because other code may hold the original.
+    """
     return {
         w: _rounded(w, each, rounding[w]) if w in rounding and w.code_of(each) is None else each
         for w, each in copies.items()

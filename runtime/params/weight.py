@@ -41,7 +41,10 @@ class Copies(Protocol):
 
 
 class Weight:
-    """`param` has a `__torch_function__`, which is slow and may gather. Turn it off to touch it."""
+    """The runtime's state for one sharded parameter.
+
+    `param` has a `__torch_function__` that is slow and may gather, so turn that off to use `param`.
+    """
 
     id: int  # the same on every rank
     model: int  # the id of its `ParamSet`
@@ -73,7 +76,7 @@ class Weight:
         self.reduced: Tensor | None = None  # this rank's shard of the mean
         self.passed_over = False  # autograd last reached `param` with no gradient
         self.accumulator: Any = None  # autograd's node for `param`, once it has a hook of ours
-        self.retained: Copies | None = None  # because the script said so
+        self.retained: Copies | None = None  # kept unsharded at the script's request
         self.resident: Copies | None = None  # see Note [Residents] in residents.py
         self.loans = self.returned = 0  # see Note [Stale copies]
         self.exposed: Tensor | None = None  # unsharded, and on the modules in place of `param`
@@ -97,7 +100,7 @@ class Weight:
 
     @property
     def shard_bytes(self) -> int:
-        """On the device that computes."""
+        """The shard's bytes on the compute device, which is 0 if it is offloaded from there."""
         return self.layout.widest * self.dtype.itemsize if self.home == self.comm.device else 0
 
     @property
@@ -106,12 +109,12 @@ class Weight:
 
     @property
     def new_gradient_bytes(self) -> int:
-        """Unsharded, as autograd gives it. A quantized weight itself takes fewer."""
+        """The bytes of the unsharded gradient from autograd. A quantized weight is smaller."""
         return self.reduced_bytes // self.reduce_dtype.itemsize * self.compute_dtype.itemsize
 
     @property
     def reduced_bytes(self) -> int:
-        """Of its unsharded gradient, as that is summed."""
+        """The bytes of the unsharded gradient in the reduce dtype."""
         return self.layout.widest * self.comm.size * self.reduce_dtype.itemsize
 
     @property
@@ -122,12 +125,14 @@ class Weight:
 
     @property
     def has_experts(self) -> bool:
-        """Whether other ranks send it their tokens."""
+        """Whether expert parallelism splits this weight, so that other ranks send it tokens."""
         return bool(getattr(self.layout, "expert_axes", ()))
 
     @property
     def may_be_resident(self) -> bool:
-        """Not if the script has said when to reshard it."""
+        """Whether the weight may stay unsharded between calls as a resident. It may not if the
+        script has set when to reshard it.
+        """
         group = self.group
         return not group.reshard_after_forward and group.reshard_after_backward
 
@@ -141,7 +146,10 @@ class Weight:
         self.loans += 1
 
     def stamp(self) -> Stamp:
-        """The caller has turned `__torch_function__` off, as for `is_current`."""
+        """Returns the stamp for a copy that is gathered now; see Note [Stale copies].
+
+        The caller must turn `__torch_function__` off, here and for `is_current`.
+        """
         if self.returned != self.loans and not compat.is_shard_shared(self.param):
             self.returned = self.loans
         return compat.dtensor_version(
@@ -168,7 +176,7 @@ class Weight:
         return self.rounded_copies.get(unsharded.untyped_storage())
 
     def can_compare(self, unsharded: Tensor) -> bool:
-        """Whether `matches` can tell."""
+        """Whether `matches` can detect a difference between this copy and the shard."""
         return True
 
     def matches(self, unsharded: Tensor) -> bool:
@@ -199,7 +207,10 @@ class Weight:
         self.gradient = gradient.data if self.gradient is None else self._sum().add_(gradient)
 
     def add_product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
-        """See Note [Products]. `dtype` is the gradient's own."""
+        """Adds `left @ right` to the local gradient, whose own dtype is `dtype`.
+
+        See Note [Products] in runtime/execution/products.py.
+        """
         if self.gradient is None:
             self.gradient = torch.mm(left, right).to(dtype)
         elif left.dtype == self.reduce_dtype:
@@ -254,7 +265,7 @@ class Weight:
 
 
 def bytes_differ(one: Tensor, other: Tensor) -> Tensor:
-    """Unlike their values, the bytes of two NaNs can be equal."""
+    """A flag that is set if the tensors' bytes differ. By value, NaN would differ from itself."""
     return (one.contiguous().view(torch.uint8) != other.contiguous().view(torch.uint8)).any()
 
 

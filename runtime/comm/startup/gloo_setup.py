@@ -34,7 +34,9 @@ def tree_neighbours(index: int, size: int) -> list[int]:
 
 @contextlib.contextmanager
 def gloo_settings(call: RollCall, lazy: bool) -> Iterator[None]:
-    """For making a gloo group among the ranks of `call`. A `lazy` one connects on first use."""
+    """Sets gloo's environment variables while the ranks of `call` make a group. A `lazy` group
+    connects on first use.
+    """
     name, why = _choose(call)
     _check(call, name, why)
     # torch takes these from the environment only, when it makes the group.
@@ -90,7 +92,9 @@ def _outsider(call: RollCall, route: Interface | None) -> str | None:
 
 
 def _node() -> str:
-    """Equal for ranks that share a loopback. Containers may share a hostname and yet not that."""
+    """An id that is equal for ranks that share a loopback interface. The hostname is not enough,
+    because containers may share one and have separate loopbacks.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"

@@ -32,7 +32,7 @@ class _Entry(ctypes.Structure):
 
 
 def interfaces() -> list[Interface]:
-    """One for each address, in the order in which gloo sees them. Empty except on Linux."""
+    """Lists the interfaces, with one entry per address, in gloo's order. Empty except on Linux."""
     libc, first = ctypes.CDLL(None), ctypes.c_void_p()
     if sys.platform != "linux" or libc.getifaddrs(ctypes.byref(first)):
         return []
@@ -74,7 +74,7 @@ def route_to(host: str) -> Interface | None:
 
 
 def matching(pattern: str) -> Interface | None:
-    """The first outward one that fits a pattern in the syntax of NCCL_SOCKET_IFNAME."""
+    """The first non-loopback interface that matches `pattern`, in NCCL_SOCKET_IFNAME's syntax."""
     excludes, exact = pattern.startswith("^"), pattern.lstrip("^").startswith("=")
     names = tuple(filter(None, pattern.lstrip("^=").split(",")))
     for each in interfaces():

@@ -34,7 +34,7 @@ def spread_over_gpus(ranks: Sequence[int], device: torch.device) -> torch.device
 
 
 def host_group(ranks: Sequence[int], device: torch.device) -> dist.ProcessGroup:
-    """For the small messages of the control plane. Only `ranks` call this."""
+    """Makes the gloo group for the control plane's small messages. Only `ranks` call this."""
     call = _roll_call(ranks, device)
     with gloo_settings(call, lazy=True):
         group = _new_group(call, "gloo")
@@ -46,7 +46,9 @@ def host_group(ranks: Sequence[int], device: torch.device) -> dist.ProcessGroup:
 
 
 def device_group(ranks: Sequence[int], device: torch.device, everyone: bool) -> dist.ProcessGroup:
-    """For tensors on `device`. With `everyone` the whole job calls this, not only `ranks`."""
+    """Makes a group for tensors on `device`. With `everyone`, all of the job's ranks call this, not
+    only `ranks`.
+    """
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
     backend = backends.get(device.type, _USUAL_BACKEND[device.type])
     if backend not in _USUAL_BACKEND.values():  # such as "fake", whose other ranks never come
@@ -78,7 +80,7 @@ def _new_group(call: RollCall, backend: str) -> dist.ProcessGroup:
 
 
 def _owner_of(device: torch.device, call: RollCall) -> int:
-    """The first rank that came with this GPU."""
+    """The first rank that claimed this physical GPU in the store."""
     # NCCL takes ranks with different host ids for different machines.
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
     return int(

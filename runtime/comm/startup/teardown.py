@@ -82,7 +82,10 @@ def _gpu_drains() -> bool:
 
 
 def _set_deadline() -> None:
-    """It also covers the groups' destructors, which run after the exit handlers."""
+    """Makes the process print its stacks and exit if it still runs after `EXIT_SECONDS`.
+
+    The deadline also covers the groups' destructors, which run after the exit handlers.
+    """
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()

@@ -48,7 +48,7 @@ def mesh_of_all_ranks(kind: str) -> DeviceMesh:
 
 
 def check_backends() -> None:
-    """torchcomms' coalesced gather takes one tensor, and a bucket has several."""
+    """Refuses torchcomms, whose coalesced gather takes one tensor where a bucket has several."""
     if compat.uses_torchcomms():
         raise RuntimeError(
             "torchcomms is turned on, and fsdpc cannot send its buckets with it. Unset "

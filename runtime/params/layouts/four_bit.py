@@ -57,15 +57,15 @@ class FourBitLayout(PlainLayout):
 
 
 def prepare_module(module: Any, param: Any) -> None:
-    """For a `Linear4bit` or its like, whose weight is `param`."""
-    # It would repack a gathered copy of the codes, and with it the scales of all later copies.
+    """Prepares a `Linear4bit` or similar module for the sharding of its weight, `param`."""
+    # bitsandbytes would repack a gathered copy of the codes, and the scales that all copies share.
     module.support_avx512bf16_for_cpu = False
     module.quant_state = param.quant_state
     module.register_state_dict_pre_hook(_show_scales)
 
 
 def _show_scales(module: Any, *_: Any) -> None:
-    """A state dict reads them from the weight, which loses its attributes in `Module.to`."""
+    """Puts the scales back on the weight, where `state_dict` reads them. `Module.to` drops them."""
     state = module.quant_state
     shown = {"quant_state": state, "absmax": state.absmax, "quant_map": state.code}
     if state.nested:

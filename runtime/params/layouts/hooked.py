@@ -60,7 +60,7 @@ class Packing:
         return [buffer[at : at + size].view(self.ranks, size // self.ranks) for at, size in places]
 
     def gathered(self, buffer: Tensor) -> tuple[Tensor, ...]:
-        """`.data` has no base, on which Dynamo would guard."""
+        """Views `buffer` as the gathered tensors. `.data` drops the base that Dynamo guards on."""
         return tuple(
             rows.view(-1).view(dtype).view(shape[0] * self.ranks, *shape[1:]).data
             for rows, (dtype, shape) in zip(self.rows(buffer), self.kinds, strict=True)
@@ -68,7 +68,7 @@ class Packing:
 
 
 class HookedLayout(PlainLayout):
-    """It is cut evenly along its first dimension. Its gradient is a plain tensor's."""
+    """A tensor with gather hooks, cut evenly along dimension 0. Its gradient is a plain tensor."""
 
     is_plain = False
 
@@ -82,14 +82,18 @@ class HookedLayout(PlainLayout):
         self.packings: weakref.WeakKeyDictionary[Any, Packing] = weakref.WeakKeyDictionary()
 
     def own_copy(self, unsharded: Tensor) -> Tensor:
-        """With the ops that FSDP2 asks of a subclass. NF4's `clone` would quantize again."""
+        """Copies this rank's chunk, using only the ops that FSDP2 requires of a subclass. `clone`
+        is avoided because NF4's would quantize again.
+        """
         part = torch.chunk(unsharded, self.ranks)[self.rank]
         own = part.new_zeros(part.shape)
         own.copy_(part)
         return own
 
     def row(self, part: Tensor) -> Tensor:
-        """Its values, unless it `is_quantized`. A gather for a module goes through the hooks."""
+        """The shard's first inner tensor, flat, which holds its values unless `is_quantized`. A
+        gather for a module uses the hooks instead.
+        """
         return compat.flat(compat.plain_parts(part)[0])
 
     def present(self, unsharded: Tensor) -> Tensor:

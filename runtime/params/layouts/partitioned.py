@@ -16,7 +16,7 @@ from fsdpc.runtime.params.layouts.plain import PlainLayout, width_of
 
 
 def largest_part(param: DTensor) -> torch.Size:
-    """The first rank's, where the ranks' parts are uneven."""
+    """The shape of the largest local part of `param`: the first rank's, if parts are uneven."""
     shape = list(param.shape)
     for placement, ranks in zip(param.placements, param.device_mesh.shape, strict=True):
         if (dim := compat.sharded_dim(placement)) is not None:
@@ -68,7 +68,10 @@ class PartitionedLayout(PlainLayout):
         return compat.dtensor_like(unsharded, like)
 
     def plain_gradient(self, gradient: Tensor) -> Tensor:
-        """A replicated weight under sequence parallelism, for one, gets a partial sum."""
+        """Returns the gradient's local tensor, redistributed first if its placements are wrong.
+
+        For example, under sequence parallelism a replicated weight's gradient is a partial sum.
+        """
         assert isinstance(gradient, DTensor)
         wanted = tuple(
             gradient.placements[axis] if axis in self.data_axes else placement

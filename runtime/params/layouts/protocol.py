@@ -20,11 +20,11 @@ class ShardLayout(Protocol):
     shape: torch.Size  # unsharded
     param_shape: torch.Size  # as the script sees it
     width: int
-    widest: int  # on any rank. Plans count this, so that all ranks make the same.
+    widest: int  # the largest `width` of any rank. Plans use it, so that all ranks plan alike.
     is_plain: bool  # `present` changes nothing, and `shape` is all of the parameter
     is_quantized: bool  # a shard holds codes, which mean nothing alone and must not be cast
     copies_gather: bool  # `rebuild` makes a second tensor
-    copies_gradient: bool  # a gradient is not its rows as it lies
+    copies_gradient: bool  # a gradient must be padded or transposed before it is sent
 
     def cut(self, unsharded: Tensor) -> Tensor:
         """This rank's part, as a view."""
@@ -46,10 +46,10 @@ class ShardLayout(Protocol):
         """What a module computes with, on the same memory. It has no autograd node."""
 
     def plain_gradient(self, gradient: Tensor) -> Tensor:
-        """From the gradient of what `present` gave, that of the unsharded tensor."""
+        """Converts the gradient of `present`'s result into that of the unsharded tensor."""
 
     def whole(self, presented: Tensor) -> Tensor:
-        """All of the parameter, with a gradient. Ranks that hold other parts must come too."""
+        """The full parameter, differentiable. Ranks that hold its other parts must call too."""
 
     def gradient_rows(self, gradient: Tensor) -> Tensor:
         """An unsharded gradient with the dimension to scatter first. The transport pads it."""
