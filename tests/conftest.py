@@ -30,18 +30,29 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def pools():
+    yield (found := {})
+    for each in found.values():
+        each.stop()
+
+
+@pytest.fixture(autouse=True)
+def renew_worn_pools(pools):
+    yield
+    for each in pools.values():
+        each.stop_if_worn()
+
+
+@pytest.fixture(scope="session")
+def ranks(pools):
     """`ranks(2).run(function, ...)` calls a module-level function on two ranks.
 
     `ranks(2, "sim")` are on the simulated accelerator, where a hazard fails the call.
     """
-    pools = {}
 
     def pool(size, platform=PLATFORM):
         if platform == "sim" and DEVICE != "cpu":
             pytest.skip("the simulator needs CPU tensors")
         return pools.setdefault((size, platform), Ranks(size, platform=platform))
 
-    yield pool
-    for each in pools.values():
-        each.stop()
+    return pool

@@ -22,6 +22,14 @@ PLATFORM = os.environ.get("FSDPC_TEST_DEVICE", "cpu")
 DEVICE = "cpu" if PLATFORM == "sim" else PLATFORM  # where tensors are
 
 
+# Each gloo group has a thread that polls, even in an idle rank. Hundreds take most of a core.
+_MOST_GROUPS = 30
+
+
+def _count_groups():
+    return len(dist.distributed_c10d._world.pg_map)
+
+
 def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
     torch.set_num_threads(1)
     nccl = DEVICE == "cuda"
@@ -50,10 +58,10 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         try:
             with warnings.catch_warnings(), running():
                 result = function(*args, **kwargs)
-            pipe.send((True, result))
+            pipe.send((True, result, _count_groups()))
             del result
         except BaseException:
-            pipe.send((False, traceback.format_exc()))
+            pipe.send((False, traceback.format_exc(), 0))
         torch.compiler.reset()
         gc.collect()
         if freeze:
@@ -65,7 +73,7 @@ class Ranks:
     def __init__(self, size, group_timeout=200, freeze=True, platform=PLATFORM):
         """`freeze` saves time, but a model that outlives its test may then stay for good."""
         self.size, self.settings = size, (group_timeout, freeze, platform)
-        self.processes, self.pipes = [], []
+        self.processes, self.pipes, self.groups = [], [], 0
 
     def start(self):
         # Importing takes a rank longer than most tests do, but CUDA does not survive a fork.
@@ -95,7 +103,7 @@ class Ranks:
                 for pipe in ready:
                     rank = self.pipes.index(pipe)
                     try:
-                        passed, results[rank] = pipe.recv()
+                        passed, results[rank], self.groups = pipe.recv()
                     except EOFError:
                         passed, results[rank] = rank in may_die, "the process died"
                     assert passed, f"rank {rank} failed:\n{results[rank]}"
@@ -104,6 +112,11 @@ class Ranks:
             raise
         return [results[rank] for rank in range(self.size)]
 
+    def stop_if_worn(self):
+        """The next call then starts new processes."""
+        if self.groups > _MOST_GROUPS:
+            self.stop(kill=True)
+
     def stop(self, kill=False):
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             if not kill and process.is_alive():
@@ -111,4 +124,4 @@ class Ranks:
         for process in self.processes:
             process.join(0 if kill else 20)
             process.kill()
-        self.processes, self.pipes = [], []
+        self.processes, self.pipes, self.groups = [], [], 0
