@@ -71,6 +71,7 @@ def test_offload(llama):
     model = shard(load(llama), offload_policy=fsdpc.CPUOffloadPolicy())
     steps = train(model)
     assert all(each.to_local().is_pinned() for each in model.parameters())
+    assert "optimizer state" not in str(fsdpc.explain(model))  # which is on the host
     # The host must wait for its gradients, and for the copies that read the shards it updates.
     by_design = ("CudaEvent.synchronize < Reduction.finish", "CudaStreams.synchronize")
     assert_steady(steps, model, allowed=by_design)

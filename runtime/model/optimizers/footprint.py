@@ -45,7 +45,8 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
             lasting = sum(copies.get(weight, 0) * weight.shard_bytes for weight in mine)
             passing = _step_bytes(optimizer, mine, max(copies.values(), default=1))
         state, step = state + lasting, max(step, passing)
-        owned = {id(weight.param) for weight in mine}
+        # An offloaded weight has its state on the host, where the budget does not count it.
+        owned = {id(weight.param) for weight in mine if weight.home == weight.comm.device}
         existing += _bytes([each for key, each in optimizer.state.items() if id(key) in owned])
     return max(state, existing), step, existing
 
