@@ -96,7 +96,8 @@ def test_the_weights_and_collectives_are_those_of_transformers(ranks, folder, pl
 
 
 def test_the_figures_follow_from_the_layout(planner):
-    job = replace(JOB, expert_parallel=4)
+    # transformers 5.17 cannot compile the backward of its experts in any other dtype.
+    job = replace(JOB, expert_parallel=4, param_dtype="bfloat16", reduce_dtype="bfloat16")
     outcome, plain = planner.plan(job)[0], planner.rehearsal(job)
     weights = {w.name: w for w in planner.weights(job)}
     assert {(("experts" in name), w.comm.size) for name, w in weights.items()} == {
