@@ -235,4 +235,4 @@ def optimize(folder):
 
 @pytest.mark.sampled(0.2)
 def test_optimizers_match_one_process_and_resume(ranks, tmp_path):
-    ranks(4).run(optimize, tmp_path)
+    ranks(4).run(optimize, tmp_path, timeout=540)  # over two minutes alone on torch 2.14

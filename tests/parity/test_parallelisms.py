@@ -124,11 +124,13 @@ def split_by_transformers(family, kernels):
 @pytest.mark.parametrize("family", ["qwen3", "phi3", "qwen3_moe"])
 def test_transformers_own_plans(ranks, family):
     """These hook a replicated norm, pack their projections, and dispatch tokens to experts."""
+    pytest.importorskip("transformers.distributed.expert_parallel")
     ranks(4).run(split_by_transformers, family, None)
 
 
 @pytest.mark.sampled(0.2)
 def test_layers_under_transformers_plan_compile_once(ranks):
+    pytest.importorskip("transformers.distributed.expert_parallel")
     first, *others = ranks(4).run(split_by_transformers, "llama", "eager")[0]
     assert first and others == [first] * 2, others
 
