@@ -102,12 +102,12 @@ def _raise_budget(step: Step) -> None:
         Verify(with_budget=False)(step)
     except InvalidIR:
         return  # the caller's own check says why, unless a pass mends the module first
-    costs, peaks = Costs.of(step), []
+    costs, now, first = Costs.of(step), 0, 0
     for count in budgeted_counts(step, costs):
-        peaks.append(_Peaks(step, costs))
-        interpret(step, count, peaks[-1])
-    now, first = (max((getattr(p, name) for p in peaks), default=0) for name in ("now", "first"))
+        interpret(step, count, peaks := _Peaks(step, costs))
+        now, first = max(now, peaks.now), max(first, peaks.first)
     if first <= limit_of(step, costs) < now:
         replace(costs, budget=max(costs.budget, now)).store(step)
         if Forecast.is_on(step):
-            replace(forecast := Forecast.of(step), budget=max(forecast.budget, now)).store(step)
+            forecast = Forecast.of(step)
+            replace(forecast, budget=max(forecast.budget, now)).store(step)
