@@ -10,7 +10,6 @@ import os
 import queue
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -33,14 +32,12 @@ _STEPS = 9  # the plan is final after seven
 class Exchange(NamedTuple):
     message: Any
     merge: Merge
-    blocking: bool
 
 
 class Cost(NamedTuple):
     """Of one step, on the busiest rank."""
 
     exchanges: int
-    blocking: int
     bytes_sent: int
     peers: int
 
@@ -95,7 +92,7 @@ def replay(recorded: list[list[Exchange]], size: int) -> Cost:
 
 
 def _cost(exchanges: list[Exchange], sent: int, peers: int) -> Cost:
-    return Cost(len(exchanges), sum(each.blocking for each in exchanges), sent, peers)
+    return Cost(len(exchanges), sent, peers)
 
 
 class Block(nn.Module):
@@ -120,8 +117,7 @@ def record_steps(accumulates: bool) -> list[tuple[list[Exchange], Cost]]:
     group, reduce = channel.group, channel.reduce
 
     def noted(message: Any, merge: Merge) -> Any:
-        blocking = threading.current_thread().name != "fsdpc-control"
-        steps[-1].append(Exchange(json.loads(json.dumps(message)), merge, blocking))
+        steps[-1].append(Exchange(json.loads(json.dumps(message)), merge))
         return reduce(message, merge)
 
     steps: list[list[Exchange]] = []
@@ -192,7 +188,7 @@ def _rank(rank: int, size: int, store: str, counted: list[int]) -> None:
 
 def _show(ranks: int, how: str, step: str, cost: Cost, more: str) -> None:
     print(
-        f"{ranks:>5} {how:<8}{step:<18} {cost.blocking} of {cost.exchanges} exchanges block, "
+        f"{ranks:>5} {how:<8}{step:<18} {cost.exchanges} exchanges, "
         f"{cost.bytes_sent} bytes to {cost.peers} peers; {more}",
         flush=True,
     )

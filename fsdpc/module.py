@@ -19,7 +19,8 @@ from fsdpc.runtime.execution.unit_call import deposit_unplanned
 from fsdpc.runtime.model.boundary import Boundary
 from fsdpc.runtime.model.interceptor import boundary_of, require_model_state
 from fsdpc.runtime.model.state import ModelState
-from fsdpc.runtime.params.collectives import Gather, retained_weight
+from fsdpc.runtime.params.collectives import Gather
+from fsdpc.runtime.params.exposed import expose
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.weight import Weight
 
@@ -30,10 +31,10 @@ class UnshardHandle(fsdp.UnshardHandle):
 
     def wait(self) -> None:
         """Registers the unsharded weights on the module, unless it has been resharded since."""
-        params = self._model_state.params
-        weights = [w for w in params.groups[self._group] if w.retained and w.exposed is None]
-        if not self._model_state.computing():
-            params.expose({w: retained_weight(w) for w in weights}, self._deposit)
+        for weight in self._model_state.params.groups[self._group]:
+            is_hidden = weight.is_pinned and weight.copy and weight.copy.exposed is None
+            if is_hidden and weight.copy and not self._model_state.computing():
+                expose(weight.copy, self._deposit)
 
     def _deposit(self, weight: Weight, gradient: Tensor) -> None:
         deposit_unplanned(self._model_state.params, self._model_state.coordinator, weight, gradient)
@@ -59,9 +60,9 @@ class FSDPModule(fsdp.FSDPModule):
         # Inside a forward the plan does the gathering, and any weight that is read is whole.
         if not model_state.computing():
             model_state.adopt_changes(group)
-            if not all(weight.retained for weight in weights):
+            if not all(weight.is_pinned for weight in weights):
                 for gather in model_state.coordinator.request(Gather.kind, weights):
-                    gather.retain()
+                    model_state.coordinator.copies.keep(gather.copies.values(), pinned=True)
         handle = UnshardHandle(group, model_state)
         if async_op:
             return handle

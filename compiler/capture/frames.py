@@ -127,8 +127,8 @@ class Capture:
         """Runs a graph that covers a whole unit call, and notes that each of its writes changes a
         tensor's version. See Note [Writes through data].
         """
-        if (iteration := self.regions.coordinator.iteration) and iteration.unit_calls:
-            iteration.unit_calls[-1].marks_writes = True
+        if (iteration := self.regions.coordinator.iteration) and iteration.calls.stack:
+            iteration.calls.stack[-1].is_one_graph = True
         return run(*args)
 
     @contextlib.contextmanager

@@ -71,7 +71,10 @@ class Levels:
         iteration, kernels = self.coordinator.iteration, self.forward.kernels
         if iteration is None or compat.in_backward():
             return kernels(inputs)
-        profiler, level = iteration.profiler, iteration.activations.level(self.allowance)
+        profiler, level = (
+            iteration.meter.profiler,
+            iteration.meter.activations.level(self.allowance),
+        )
         if profiler is None and not level:
             return kernels(inputs)
         obstacle = self.obstacle or recompute.obstacle(iteration)

@@ -119,10 +119,10 @@ class Region:
             return self._run(iteration, args)
         finally:
             if iteration is not None:
-                iteration.activations.dropping.clear()
+                iteration.meter.activations.dropping.clear()
 
     def _run(self, iteration: Any, args: Sequence[Any]) -> Any:
-        profiler = iteration and iteration.profiler
+        profiler = iteration and iteration.meter.profiler
         if profiler is not None and profiler.started is None:  # no site is computing
             profiler = None
         if compat.is_profiling():
@@ -225,7 +225,7 @@ class Regions:
 
 
 def current_layer(coordinator: Coordinator[Any]) -> str:
-    calls = coordinator.iteration and coordinator.iteration.unit_calls
+    calls = coordinator.iteration and coordinator.iteration.calls.stack
     return calls[-1].label if calls else "the model"
 
 

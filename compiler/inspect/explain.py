@@ -52,7 +52,7 @@ def explain(model: nn.Module) -> Explanation:
         evaluate(formula, M=count)
         for formula in (forecast.seconds, forecast.compute_seconds, forecast.wire)
     )
-    optimizer = model_state.optimizer_seconds()
+    optimizer = model_state.measurements.optimizer_seconds()
     parts = sorted(forecast.parts.items(), key=lambda part: -part[1])
     ranks, peak, budget = len(model_state.peers.ranks), forecast.peak, forecast.budget
     lines = [

@@ -60,8 +60,8 @@ def record(model: nn.Module, folder: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _calibration(model_state: ModelState) -> dict[str, Any]:
-    assert model_state.link_costs is not None and model_state.scheduler.latest is not None
-    link, costs = next(iter(model_state.link_costs.items()))
+    assert model_state.measurements.links is not None and model_state.scheduler.latest is not None
+    link, costs = next(iter(model_state.measurements.links.items()))
     on_link = (weight for weight in model_state.weights if weight.comms.link == link)
     weight = max(on_link, key=lambda each: each.unsharded_bytes)
     first, second, *_ = sorted(weight.comm.ranks) * 2

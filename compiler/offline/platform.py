@@ -130,7 +130,7 @@ class OfflinePlatform(Platform):
                 f"values of {cause}, which a plan does not have. Give module:function, with a "
                 "model whose shapes are fixed."
             ) from None
-        profiler = iteration.profiler if iteration else None
+        profiler = iteration.meter.profiler if iteration else None
         made = [tensor for tensor in tensors_in(result) if tensor.is_meta]
         is_view = op.is_view or op in compat.hidden_views
         if made and not is_view and profiler is not None and profiler.started is not None:
@@ -144,9 +144,9 @@ class OfflinePlatform(Platform):
     def _record(self, kernels: list[Kernel], exchanges: list[Exchange]) -> None:
         self.streams.now += sum(map(self.seconds, kernels))
         iteration = self.coordinator.iteration if self.coordinator else None
-        if iteration and iteration.profiler and iteration.profiler.started is not None:
-            self.launched += [(iteration.profiler.site, each) for each in kernels]
-            self.exchanges += [(iteration.profiler.site, each) for each in exchanges]
+        if iteration and iteration.meter.profiler and iteration.meter.profiler.started is not None:
+            self.launched += [(iteration.meter.profiler.site, each) for each in kernels]
+            self.exchanges += [(iteration.meter.profiler.site, each) for each in exchanges]
 
     def kernels(self, half: GraphModule) -> Callable[..., Any]:
         """Stands in for Inductor's code of a region's forward or backward."""

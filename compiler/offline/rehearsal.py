@@ -170,7 +170,10 @@ def rehearse(
             regions.allowance = None
         capture = Capture(regions, fullgraph=False, dynamic=False)
         compiler = model_state.compiler = _KeepTrace(model_state, options, capture, True, None)
-        model_state.compiling, model_state.link_costs = True, {group.meshes[0].link: _NO_COSTS}
+        model_state.compiling, model_state.measurements.links = (
+            True,
+            {group.meshes[0].link: _NO_COSTS},
+        )
         heads = model_state.heads  # training chunks no head that is a DTensor
         heads.candidates = [w for w in heads.candidates if chunked_loss and w.name not in split]
         for boundary in model_state.boundaries:

@@ -75,7 +75,7 @@ class Repeats:
         if compat.in_backward():
             return call(iteration, *rest)
         self.calls[layer.name] += 1
-        given, profiler = rest[1:3], iteration.profiler
+        given, profiler = rest[1:3], iteration.meter.profiler
         kind, (before, gave, revive) = (place.builds, _describe(given)), self.latest
         # A hook may collect each layer's results.
         may_skip = self.builds.get(before) in place.ends and not any(layer.hooks.tables)

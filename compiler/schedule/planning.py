@@ -35,7 +35,7 @@ from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.params import codes
 from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.profiling.trace import BACKWARD, Resident, Trace
+from fsdpc.runtime.profiling.trace import BACKWARD, Baseline, Trace
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
@@ -110,11 +110,11 @@ def _peak(forecast: Forecast, growth: float) -> int:
     return forecast.peak + math.ceil((growth - 1) * forecast.activations)
 
 
-def _half_of_room(resident: Resident, budget: int) -> int:
+def _half_of_room(baseline: Baseline, budget: int) -> int:
     """Half of the budget that the model's state leaves free, for resident weights. The other half
     is for memory that has not been measured, such as a KV cache.
     """
-    return max(budget - resident.shards - resident.optimizer - resident.other, 0) // 2
+    return max(budget - baseline.shards - baseline.optimizer - baseline.other, 0) // 2
 
 
 def _thresholds(options: Sequence[Compiled]) -> list[tuple[int, Compiled]]:
@@ -169,22 +169,22 @@ class StepCompiler:
     def empty_loop(self) -> Program:
         return _empty_loop()
 
-    def spare(self, resident: Resident, generating: bool) -> int:
+    def spare(self, baseline: Baseline, generating: bool) -> int:
         """The bytes that resident weights may take in a call that has not been measured.
 
         An explicit budget must hold in a first call too, so it allows none. The exception is
         `generate`, whose forwards are all one call.
         """
-        budget = self.options.budget_on(resident.total)
+        budget = self.options.budget_on(baseline.total)
         if isinstance(budget, int):
-            return generating * _half_of_room(resident, budget)
-        return (budget == "auto") * _half_of_room(resident, resident.usable)
+            return generating * _half_of_room(baseline, budget)
+        return (budget == "auto") * _half_of_room(baseline, baseline.usable)
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> CompiledPlan:
-        costs = self._costs(trace, resident, key)
+    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> CompiledPlan:
+        costs = self._costs(trace, baseline, key)
         asked = costs.goal
         if key.generating:
-            costs = replace(costs, spare=_half_of_room(resident, costs.budget))
+            costs = replace(costs, spare=_half_of_room(baseline, costs.budget))
         if key.reserved:  # an upper bound only, so exceeding the budget must not raise
             goal = "auto" if asked == "bytes" else asked
             costs = replace(costs, other=costs.other + key.reserved, goal=goal)
@@ -195,8 +195,8 @@ class StepCompiler:
         ]
         return CompiledPlan(options, int(costs.budget * (1 - MARGIN / 2)), asked)
 
-    def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:
-        costs = self._costs(trace, resident, key)
+    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
+        costs = self._costs(trace, baseline, key)
         if costs.goal == "bytes":
             if trace.growth > 1 and self.model_state.heads.may_chunk():
                 trace = trace.without_head()
@@ -204,27 +204,27 @@ class StepCompiler:
             lowering, _ = self._import(trace, replace(costs, microbatches=count), key.constraints)
             lowering.within_budget()
 
-    def _costs(self, trace: Trace, resident: Resident, key: PlanKey) -> Costs:
-        model_state, budget = self.model_state, self.options.budget_on(resident.total)
-        assert model_state.link_costs is not None
-        (comm, _), main = next(iter(model_state.link_costs.items()))
+    def _costs(self, trace: Trace, baseline: Baseline, key: PlanKey) -> Costs:
+        model_state, budget = self.model_state, self.options.budget_on(baseline.total)
+        assert model_state.measurements.links is not None
+        (comm, _), main = next(iter(model_state.measurements.links.items()))
         trainable = [weight for weight in model_state.weights if weight.trainable]
         return Costs(
             ranks=comm.size,
             elements=math.ceil(trace.size.elements * trace.growth),
             rows=trace.size.rows,
-            budget=budget if isinstance(budget, int) else resident.usable,
+            budget=budget if isinstance(budget, int) else baseline.usable,
             margin=MARGIN,
             goal="bytes" if isinstance(budget, int) else budget,
             sync=key.sync,
             holding=key.holding,
             other_calls=key.other_calls,
             **main._asdict(),
-            shards=resident.shards,
+            shards=baseline.shards,
             gradients=key.has_grads * sum(weight.shard_bytes for weight in trainable),
-            optimizer=resident.optimizer,
-            optimizer_step=resident.optimizer_step,
-            other=resident.other,
+            optimizer=baseline.optimizer,
+            optimizer_step=baseline.optimizer_step,
+            other=baseline.other,
             optimizer_seconds=trace.optimizer_seconds,
         )
 
@@ -239,11 +239,13 @@ class StepCompiler:
         given = {
             group: dict(dict(settings).get(group.name, ())) for group in model_state.params.groups
         }
-        links = dict(model_state.link_costs or {})
+        links = dict(model_state.measurements.links or {})
         for weight in found:  # another model's may be on a link that this one does not use
             if (link := weight.comms.link) not in links:
                 other = model_state.coordinator.models.get(weight.model)
-                measured = getattr(other, "link_costs", None) or {}
+                measured = (
+                    other.measurements.links if isinstance(other, ModelState) else None
+                ) or {}
                 links[link] = measured.get(link, next(iter(links.values())))
         costs = replace(costs, links=tuple(Link(*each) for each in links.values())[1:])
         numbers, ranks = list(links), len(model_state.peers.ranks)
@@ -254,7 +256,7 @@ class StepCompiler:
         }
         # A call with no backward stays exact, so that it sees the weights that a checkpoint has.
         trains = any(site.kind == BACKWARD for site in trace.sites)
-        name, coding = self.options.gather_dtype, model_state.coding_costs
+        name, coding = self.options.gather_dtype, model_state.measurements.coding
         if name and coding and trains and not model_state.params.is_written_in_steps:
             for weight in (each for each in found if each.model == model_state.id):
                 if declared[weight.id].keys().isdisjoint(("retain", "retained", "reshard_to")):

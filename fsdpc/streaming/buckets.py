@@ -77,7 +77,9 @@ class Bucket:
         gathers, self.gathers = self.gathers, []
         for gather in gathers:
             gather.wait()
-            self.tensors |= {id(weight.param): each for weight, each in gather.tensors.items()}
+            self.tensors |= {
+                id(weight.param): copy.tensor for weight, copy in gather.copies.items()
+            }
 
     def take(self, tensor: Tensor, device: torch.device) -> Tensor:
         self.uses[id(tensor)] -= 1

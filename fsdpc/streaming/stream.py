@@ -113,7 +113,7 @@ class _Stream:
         with _on_shards():
             self.waiting = into_buckets(pieces, dtype, min(self.room // 2, 2 * BUCKET_BYTES))
         self.started = deque[Bucket]()
-        self.coordinator.residents.make_room((), self.room)
+        self.coordinator.copies.make_room((), self.room)
         self.handed: list[tuple[str, Tensor]] = []  # of the latest bucket
         self.has_left = False
 

@@ -18,7 +18,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from fsdpc.runtime.comm.channel import Channel, Merge, Ranks, first
 from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
@@ -40,52 +40,29 @@ class Post(NamedTuple):
 
 class Agreed(NamedTuple):
     detail: Any  # of all ranks, merged
-    assumed_by: Any = None  # the prediction, if others went ahead on one
 
 
-class Round(NamedTuple):
-    """One exchange's message, and its result."""
+def agree(channel: Channel, post: Post, serve: Callable[[list[Subject]], list[Any]]) -> Any:
+    """Posts until `post` is granted, and has `serve` run the requests of any rank meanwhile.
 
-    digest: str | None  # None if the posts differ
-    detail: Any
-    ahead: int  # 1 if a rank did not wait for the result; see Note [Predictions]
-
-
-class Host(Protocol):
-    """What an agreement may ask of the rank that attends it."""
-
-    def serve(self, requests: list[Subject], unanimous: bool) -> list[Any]: ...
-
-    def catch_up(self, post: Post, result: Round) -> Agreed | None:
-        """Handles a round in which other ranks went ahead on a prediction, without waiting. Returns
-        what they assumed if `post` matches it, or None if this rank must post again.
-        """
-
-
-def agree(channel: Channel, post: Post, host: Host) -> Any:
-    """Posts until `post` is granted, and serves the requests of others meanwhile.
-
-    A request returns what `serve` gave. Anything else returns `Agreed`, or None if this rank is
-    to go on alone while others wait, as when it generates more tokens than they do.
+    A request returns what `serve` gave for it. Anything else returns `Agreed`, or None if this rank
+    is to go on alone while others wait, as when it generates more tokens than they do.
     """
+    digest = post.digest()
+
+    def merge(a: Any, b: Any) -> Any:
+        return [digest, post.merge(a[1], b[1])] if a[0] == b[0] == digest else [None, None]
+
     while True:
         with channel.waits.on(f"to {_describe(post)}"):
-            result = Round(*_awaited(post, channel.reduce, *_message(post, ahead=0)))
-        if result.ahead:
-            if (agreed := host.catch_up(post, result)) is not None:
-                return agreed
-            continue
-        if result.digest is not None:
-            return (
-                host.serve([post.subject], True)[0]
-                if post.kind == REQUEST
-                else Agreed(result.detail)
-            )
+            alike, detail = _awaited(post, channel.reduce, [digest, post.detail], merge)
+        if alike:
+            return serve([post.subject])[0] if post.kind == REQUEST else Agreed(detail)
         tally = [(Post(*each), ranks) for each, ranks in _awaited(post, channel.tally, post[:3])]
         requests = [each.subject for each, _ in tally if each.kind == REQUEST]
         if requests:
             distinct = [each for i, each in enumerate(requests) if each not in requests[:i]]
-            answers = host.serve(distinct, False)
+            answers = serve(distinct)
             if post.kind == REQUEST:
                 return answers[distinct.index(post.subject)]
             continue
@@ -94,23 +71,6 @@ def agree(channel: Channel, post: Post, host: Host) -> Any:
             raise RanksDisagree(_difference(tally))
         if post.kind == OPEN:
             return None
-
-
-def post_ahead(channel: Channel, post: Post) -> Callable[[], Round]:
-    """Posts without waiting. Call the result before the next agreement."""
-    result = channel.start_reduce(*_message(post, ahead=1), f"to {_describe(post)}")
-    return lambda: Round(*_awaited(post, result))
-
-
-def _message(post: Post, ahead: int) -> tuple[Round, Merge]:
-    digest = post.digest()
-
-    def merge(a: Any, b: Any) -> Round:
-        if a[0] == b[0] == digest:
-            return Round(digest, post.merge(a[1], b[1]), a[2] | b[2])
-        return Round(None, None, a[2] | b[2])
-
-    return Round(digest, post.detail, ahead), merge
 
 
 def _awaited(post: Post, exchange: Callable[..., Any], *args: Any) -> Any:
@@ -139,14 +99,7 @@ def _difference(tally: list[tuple[Post, Ranks]]) -> str:
         for name in dict.fromkeys(name for post in posts for name in post.subject)
         if alike and any(post.subject.get(name) != posts[0].subject.get(name) for post in posts)
     ]
-    # A rank that went ahead on a prediction is already closing the scope that the others did not
-    # open. The message reports it as starting that scope.
-    if any(post.kind == OPEN and post.depth == 0 for post in posts):
-        posts = [p._replace(kind=OPEN) if p[:2] == (CLOSE, 1) else p for p in posts]
-    lines = [
-        f"  {ranks} came to {_describe(post, fields)}"
-        for post, (_, ranks) in zip(posts, tally, strict=True)
-    ]
+    lines = [f"  {ranks} came to {_describe(post, fields)}" for post, ranks in tally]
     advice = (
         "Every rank must build the same model and run the same forwards and backwards. "
         "For unequal numbers of microbatches, use fsdpc.forward_backward."

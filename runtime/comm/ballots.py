@@ -17,7 +17,7 @@ import threading
 import weakref
 
 from fsdpc.runtime.comm.channel import Channel, if_equal
-from fsdpc.runtime.comm.streams import Turn
+from fsdpc.runtime.comm.streams import CpuStreams, Turn
 
 OPEN_SECONDS = 5.0
 
@@ -52,6 +52,7 @@ class Ballots:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = Channel(channel.group, channel.size, tag=1)
+        self.thread = CpuStreams()
         self.wanted_by: weakref.WeakSet[object] = weakref.WeakSet()  # models
         self.latest: Ballot | None = None
         self.is_open = False
@@ -60,7 +61,7 @@ class Ballots:
         """Opens a new ballot. All ranks must call this together, based on an agreement's result."""
         self.abstain()
         is_first, self.latest, self.is_open = self.latest is None, Ballot(self.channel), True
-        self.channel.background.submit("ballot", self.latest.count, on_link=False)
+        self.thread.submit("ballot", self.latest.count, on_link=False)
         if is_first:
             atexit.register(self._at_exit)
 

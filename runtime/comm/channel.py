@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fsdpc.runtime.comm.streams import CpuStreams, Turn
 from fsdpc.runtime.comm.waits import Waits
 
 FAN_OUT = 4
@@ -70,15 +69,19 @@ def each_key(merge: Merge) -> Merge:
     return lambda a, b: a | {k: merge(a[k], v) if k in a else v for k, v in b.items()}
 
 
+def neighbours(index: int, size: int) -> tuple[list[int], list[int]]:
+    """A rank's parent in the tree, if it has one, and its children."""
+    children = range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, size))
+    return [(index - 1) // FAN_OUT] * (index > 0), list(children)
+
+
 class Channel:
     """`group` is a gloo group whose `tag` nothing else uses, or None if no other rank exists."""
 
     def __init__(self, group: dist.ProcessGroup | None, size: int, tag: int = 0) -> None:
         self.group, self.size, self.tag = group, size, tag
-        self.rank = rank = 0 if group is None else group.rank()
-        self.parent = (rank - 1) // FAN_OUT
-        self.children = range(FAN_OUT * rank + 1, min(FAN_OUT * (rank + 1) + 1, size))
-        self.background = CpuStreams()
+        self.rank = 0 if group is None else group.rank()
+        self.parents, self.children = neighbours(self.rank, size)
         self.waits = Waits()
 
     def reduce(self, message: Any, merge: Merge) -> Any:
@@ -90,33 +93,14 @@ class Channel:
             for child in self.children:
                 merged = merge(merged, json.loads(self._receive(child)))
             text = json.dumps(merged, separators=(",", ":")).encode()
-            if self.rank:
-                self._send(text, [self.parent])
-                text = self._receive(self.parent)
+            for parent in self.parents:
+                self._send(text, [parent])
+                text = self._receive(parent)
             self._send(text, self.children)
         except RuntimeError as error:
             self._pass_on(error)
             raise
         return json.loads(text)
-
-    def start_reduce(self, message: Any, merge: Merge, what: str) -> Callable[[], Any]:
-        """Like `reduce`, on another thread. Call the result before the channel is used again.
-
-        `what` describes the wait, since the caller will be stuck elsewhere if a rank is missing.
-        """
-        results = []
-
-        def job(_: Turn) -> None:
-            with self.waits.on(what):
-                results.append(self.reduce(message, merge))
-
-        event = self.background.submit("control", job, on_link=False)
-
-        def result() -> Any:
-            event.wait()
-            return results[0]
-
-        return result
 
     def tally(self, value: Any) -> list[tuple[Any, Ranks]]:
         """The distinct values, in the order of the first rank that has each."""
@@ -155,7 +139,7 @@ class Channel:
         lose a connection, so the other ranks would otherwise wait for ever.
         """
         self.last_words = []  # not awaited, since a neighbour may not be listening yet
-        for peer in (*self.children, *[self.parent] * (self.rank > 0)):
+        for peer in (*self.children, *self.parents):
             with contextlib.suppress(RuntimeError):
                 self.last_words += self._start_sending(str(error).encode(), [peer], _BROKEN)
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch._dynamo import eval_frame
 from torch.distributed.tensor import DTensor
 from torch.optim import _muon
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -126,15 +125,6 @@ class CompiledModule(eval_frame.OptimizedModule):
 
     def make_forward(self, module: nn.Module) -> Callable[..., Any]:
         raise NotImplementedError
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    """Its own, or global ones that run after fsdpc's."""
-    last = next(reversed(_global_optimizer_pre_hooks.values()))
-    ours = getattr(last, "__module__", "").startswith("fsdpc.")
-    return not ours or bool(
-        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    )
 
 
 def without_step_hooks(method: Any) -> Any:

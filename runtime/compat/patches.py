@@ -10,19 +10,19 @@ On import
 From the first sharded model on, through torch's public hooks
     `_global_optimizer_pre_hooks` and `_global_optimizer_post_hooks`, because gathered copies must
     go before the shards change. Some optimizers' updates are replaced there by ones for shards
-    (model/optimizers/algorithms.py).
+    (model/optimizers/view.py).
     `_global_parameter_registration_hooks` and `_global_module_registration_hooks`, because a late
     parameter would not be sharded, and DDP must not take a sharded model.
 From then on, with no hook
     `_get_total_norm` and `_clip_grads_with_norm_`, the halves of `clip_grad_norm_`, to save host
     time (tensors/clipping.py).
+    Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words (model/wrappers.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
     clean up after an error.
     `_apply`, because `to` and `to_empty` have no hook.
     `generate`, so that ranks may generate for different lengths (model/interceptor.py).
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
-    `_is_accelerate_prepared`, so that Accelerate refuses DDP in our words (model/wrappers.py).
     The class of each tensor in `_parameters`, in `.grad` and in an optimizer's `state` (tensors/),
     and of a module under `fully_shard`.
     The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
@@ -53,6 +53,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -87,6 +88,22 @@ def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:
         wrapped = functools.update_wrapper(functools.partial(wrapper, stock), stock)
         setattr(clip_grad, f"_{name}", wrapped)
         setattr(nn.utils, name, wrapped)  # Accelerate calls them by their public names
+
+
+def before_accelerate_prepares(check: Callable[[Any, nn.Module, bool], None]) -> None:
+    """Calls `check(accelerator, model, evaluation_mode)` first. Accelerate has no hook there."""
+    kind: Any = getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None)
+    if kind is None or hasattr(stock := kind.prepare_model, "check"):
+        return
+
+    @functools.wraps(stock)
+    def prepare_model(
+        self: Any, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        check(self, model, evaluation_mode)
+        return stock(self, model, device_placement, evaluation_mode)
+
+    vars(prepare_model)["check"], kind.prepare_model = check, prepare_model
 
 
 def watch_registrations(parameter: Callable[..., Any], child: Callable[..., Any]) -> None:

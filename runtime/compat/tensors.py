@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -142,6 +141,8 @@ def count_as_dense(kind: type[Tensor]) -> None:
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold the memory of a subclass, however deeply it is nested."""
+    if isinstance(tensor, DTensor):
+        return plain_parts(local(tensor))
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -217,24 +218,51 @@ _SHARD: Any = vars(DTensor)["_local_tensor"]
 local: Callable[[Any], Tensor] = _SHARD.__get__
 
 
-def on_taking_shard(kind: type[DTensor], notice: Callable[[Any], object]) -> None:
-    """Calls `notice(tensor)` when code outside torch and fsdpc reads its private shard."""
+_GRAD: Any = Tensor.grad
+# These skip a subclass's own property. Its `__torch_function__` must be off.
+grad_of: Callable[[Tensor], Any] = _GRAD.__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
+
+
+def set_any_grad(tensor: Tensor, grad: Tensor) -> None:
+    """Also a gradient whose dtype is not the tensor's."""
+    if grad.dtype != tensor.dtype:
+        tensor.grad_dtype = None
+    tensor.grad = grad
+
+
+def watch_shard(
+    kind: type[DTensor], taken: Callable[[Any], object], replaced: Callable[[Any], object]
+) -> None:
+    """Calls `taken(tensor)` when its private shard is read, and `replaced(tensor)` when it is set.
+
+    DTensor's dispatch and Dynamo's guards read it too, but with `__torch_function__` turned off.
+    """
 
     @untraced
     def get(tensor: Any) -> Tensor:
-        is_inside = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "fsdpc."))
-        # Dynamo's guards run under the script's frame, and with every torch function turned off.
-        if not (is_inside or torch._C._is_torch_function_all_disabled()):
-            notice(tensor)
+        if torch._C._is_torch_function_enabled():
+            taken(tensor)
         return local(tensor)
 
-    kind._local_tensor = property(get, _SHARD.__set__)  # type: ignore[assignment]
+    @untraced
+    def put(tensor: Any, shard: Tensor) -> None:
+        _SHARD.__set__(tensor, shard)
+        replaced(tensor)
+
+    kind._local_tensor = property(get, put)  # type: ignore[assignment]
 
 
-def is_shard_shared(tensor: Any) -> bool:
-    """Whether anything but the DTensor holds its shard, or can see that memory."""
-    # One reference is the DTensor's, and one is the argument.
-    return sys.getrefcount(local(tensor)) > 2 or not owns_storage(local(tensor))
+def give_own_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """Moves `tensor` to a new storage object over the same memory, and returns that.
+
+    The storage lives for as long as any alias of `tensor` does.
+    """
+    storage = tensor.untyped_storage()[:]
+    with no_dispatch_at_all(), torch.inference_mode(tensor.is_inference()):
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, *place)
+    return storage
 
 
 def make_dtensor(
@@ -262,8 +290,8 @@ def with_readable_strides(tensor: Any) -> DTensor:
 
 
 def replace_shard(tensor: Any, new: Any) -> None:
-    tensor.data = dtensor_like(new._local_tensor, new)
-    tensor._local_tensor, tensor._spec = new._local_tensor.detach(), new._spec
+    tensor.data = dtensor_like(local(new), new)
+    tensor._local_tensor, tensor._spec = local(new).detach(), new._spec
     torch.autograd.graph.increment_version(tensor)
 
 
@@ -282,13 +310,26 @@ def are_placed_alike(tensors: Sequence[Any]) -> bool:
     return kinds.count(kinds[0]) == len(kinds)
 
 
-def dtensor_version(tensor: Any) -> tuple[int, int, int | None]:
-    """Changes with a write to the DTensor, a write to its shard, or a new shard."""
+def are_placed_as(like: Any, values: Iterable[Any]) -> bool:
+    """Whether each tensor among `values` is sharded as `like` is, or is a plain scalar."""
+    spec = like._spec
+    for each in values:
+        if isinstance(each, DTensor):
+            other = each._spec
+            if other is not spec and (other.placements, other.mesh) != (spec.placements, spec.mesh):
+                return False
+        elif isinstance(each, Tensor) and each.dim():
+            return False
+    return True
+
+
+def dtensor_version(tensor: Any) -> tuple[int, int]:
+    """Changes with a write to the DTensor, or to its shard."""
     shard = local(tensor)
     try:
-        return tensor._version, shard._version, storage_id(shard)
+        return tensor._version, shard._version
     except RuntimeError:
-        return version(tensor), version(shard), storage_id(shard)
+        return version(tensor), version(shard)
 
 
 def _overloads(name: str) -> list[Any]:

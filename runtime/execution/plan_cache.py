@@ -16,7 +16,7 @@ from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.shortages import MemoryCap
 from fsdpc.runtime.profiling.timing import Timing
-from fsdpc.runtime.profiling.trace import Resident, Size, Trace
+from fsdpc.runtime.profiling.trace import Baseline, Size, Trace
 
 # A model whose order of layers never settles keeps its plan after this many revisions.
 _MOST_REVISIONS = 8
@@ -66,6 +66,8 @@ class Choice:
     room: int = 0  # bytes that it leaves for the residents of other calls
     holds: int = 0  # the most that it adds to the model's own state
     reusable: int = 0  # see Note [Buffer reuse]
+    cache: PlanCache | None = None  # that is to learn from the call
+    key: PlanKey = PlanKey()
 
 
 class Planner(Protocol):
@@ -74,7 +76,7 @@ class Planner(Protocol):
     def calibrate(self) -> bool:
         """Measures the link, once. All ranks call it together. False if some rank did not come."""
 
-    def resident(self, profiler: Profiler | None = None) -> Resident:
+    def baseline(self, profiler: Profiler | None = None) -> Baseline:
         """What stays in memory between calls. `profiler` knows the call's own activations."""
 
     def hiding_seconds(self) -> float:
@@ -83,9 +85,9 @@ class Planner(Protocol):
     def spare(self, generating: bool) -> int:
         """The bytes that residents may take in a call that nobody has measured."""
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan: ...
+    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
 
-    def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:
+    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
         """Raises what `plan` would raise, if no plan can meet the budget."""
 
     def empty_loop(self) -> Program:
@@ -96,9 +98,9 @@ class PlanCache:
     def __init__(self, name: str, planner: Planner, ranks: int, memory_cap: MemoryCap) -> None:
         self.name, self.planner, self.ranks, self.memory_cap = name, planner, ranks, memory_cap
         self.trace: Trace | None = None
-        self.memory = Resident()
+        self.memory = Baseline()
         self.outdated = False  # this rank knows that `memory` is now too low
-        self.refused: tuple[Trace, Resident] | None = None  # the latest profile that no plan fit
+        self.refused: tuple[Trace, Baseline] | None = None  # the latest profile that no plan fit
         self.most_saved = 0  # bytes that any forward has saved, profiled or not
         self.most_calls = 0  # forwards that have awaited their backward beside another
         self.saved_by_layer: dict[str, float] = {}
@@ -159,23 +161,14 @@ class PlanCache:
         reusable = min(plan.reusable(count), room) if is_as_planned else 0
         return Choice(plan.program(count), profile, all_fit, room, plan.holds(growth), reusable)
 
-    def for_larger_inputs(self, choice: Choice, growth: float) -> Choice:
-        """This rank's choice, if its inputs outgrow what the others assumed when they chose."""
-        plan = self.plan(self.key)
-        if not plan.fits(growth):
-            return Choice(profile=True)
-        profile = choice.profile or growth > REPLAN_GROWTH
-        all_fit = choice.all_fit and plan.fits(growth, copies=2)
-        return Choice(choice.program, profile, all_fit, 0, plan.holds(growth))
-
     def plan(self, key: PlanKey) -> RunnablePlan:
         assert self.trace is not None
         if key not in self.plans:
             cause = "The step began in a new situation." if self.plans else self.news
             cause += f"\n{key}"
-            resident = self.memory._replace(usable=min(self.memory.usable, self.memory_cap.bytes))
+            baseline = self.memory._replace(usable=min(self.memory.usable, self.memory_cap.bytes))
             try:
-                self.plans[key] = self.planner.plan(self.trace, resident, key, cause)
+                self.plans[key] = self.planner.plan(self.trace, baseline, key, cause)
             except ValueError:
                 # Smaller inputs may fit. The next call is profiled, as a first one is.
                 self.refused, self.trace = (self.trace, self.memory), None
@@ -236,7 +229,7 @@ class PlanCache:
             self.revisions += 1
             return
         if profiled:
-            measured = Resident(*report.memory)
+            measured = Baseline(*report.memory)
             of_all = old is None or report.profiles >= self.ranks
             self.memory = measured if of_all else self.memory.worst(measured)
             self.outdated = False

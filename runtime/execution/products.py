@@ -65,17 +65,25 @@ class Products:
         iteration = unit_call.iteration.for_backward()
         cursor = iteration.cursor
         defers = cursor and not cursor.finished and weight in cursor.machine.program.deferred
-        if not defers and weight.gradient is None:
+        if not defers and weight.gradient.local is None:
             return False
-        if not iteration.coordinator.gradients.use(weight):
-            return False
+        with compat.no_torch_function():
+            if not iteration.coordinator.gradients.use(weight):
+                return False
         if defers:
             left, right = map(self._copy, product.operands, (left, right))
-            recorder = iteration.recorder
-            late = (recorder, recorder.site, weight.add_product, left, right, product.dtype)
-            weight.deferred.append(functools.partial(_catch_up, *late))
+            recorder = iteration.meter.recorder
+            late = (
+                recorder,
+                recorder.site,
+                weight.gradient.add_product,
+                left,
+                right,
+                product.dtype,
+            )
+            weight.gradient.deferred.append(functools.partial(_run_late, *late))
         else:
-            weight.add_product(left, right, product.dtype)
+            weight.gradient.add_product(left, right, product.dtype)
         return True
 
     def _copy(self, number: int, operand: Tensor) -> Tensor:
@@ -85,6 +93,6 @@ class Products:
         return copy.t() if number % 2 else copy
 
 
-def _catch_up(recorder: Recorder, site: Site, add: Any, *operands: Any) -> None:
+def _run_late(recorder: Recorder, site: Site, add: Any, *operands: Any) -> None:
     with recorder.counting_for(site), compat.no_autocast(), torch.no_grad():
         add(*operands)

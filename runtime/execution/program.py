@@ -14,13 +14,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fsdpc.runtime.comm.backlog import Backlog
-from fsdpc.runtime.params.collectives import AllReduce, Bucket, Gather, Reduce, Reduction
-from fsdpc.runtime.params.residents import ResidentGather, Residents
+from fsdpc.runtime.params.collectives import AllReduce, Bucket, Gather, Reduce, Reduction, Reuse
+from fsdpc.runtime.params.copies import Copies
+from fsdpc.runtime.params.gradients import Gradients
 from fsdpc.runtime.params.rounded import Rounding, new_gather
-from fsdpc.runtime.params.weight import Copies, Weight
+from fsdpc.runtime.params.weight import Copy, Weight
 from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS
 
 MICROBATCH, END = "microbatch", "end"
@@ -48,34 +48,34 @@ class Program:
     def resident_weights(self) -> frozenset[Weight]:
         return frozenset(weight for bucket in self.resident for weight in bucket)
 
+    @cached_property
+    def reused(self) -> frozenset[Weight]:
+        """The weights whose copies it takes from the table, and counts in its own memory."""
+        return self.resident_weights.union(*self.early)
+
 
 class Machine:
     """The `rt` that emitted code calls: `shards`, and a method for each op that runs."""
 
     def __init__(
-        self,
-        program: Program,
-        receive: Callable[[Reduction], None],
-        backlog: Backlog,
-        sends_zeros: bool = False,
-        residents: Residents | None = None,
+        self, program: Program, copies: Copies, gradients: Gradients, backlog: Backlog
     ) -> None:
-        """If `residents` is given, the machine gathers the program's missing resident weights.
-
-        The same weights must be missing on every rank.
-        """
-        self.program, self.receive, self.backlog = program, receive, backlog
-        self.sends_zeros = sends_zeros  # in place of this rank's gradients
+        """The ranks must have just compared their tables. See Note [Copies]."""
+        self.program, self.copies, self.gradients = program, copies, gradients
+        self.backlog = backlog
         self.live: dict[Gather, None] = {}
-        self.parts: dict[int, tuple[list[Tensor], Gather]] = {}  # left on fewer ranks, by bucket
+        self.parts: dict[int, list[Copy]] = {}  # left on fewer ranks, by bucket
         self.microbatches: deque[int] = deque()
         self.dry = False  # pass over ops without running them
-        self.residents = residents
-        self.early: dict[Weight, Gather] = {}  # finished early gathers, by their first weight
-        self.missing: dict[Weight, Bucket] = {}  # by the first weight of their bucket
-        for bucket in program.resident if residents else ():
-            if missing := [weight for weight in bucket if weight.resident is None]:
-                self.missing[bucket[0]] = missing
+        # Each by its bucket's first weight: the early gathers that have run, the program's reuse of
+        # each, and the resident weights that the table lacks.
+        self.early = {each[0] for each in program.early if all(w.copy for w in each)}
+        self.consuming: set[Gather] = set()
+        self.missing = {
+            bucket[0]: missing
+            for bucket in program.resident
+            if (missing := [weight for weight in bucket if weight.copy is None])
+        }
 
     def run(self, op: Callable[[], object]) -> None:
         if not self.dry:
@@ -94,41 +94,34 @@ class Machine:
         early: bool = False,
         **streams: str,
     ) -> Gather:
-        if early and (finished := self.early.pop(bucket[0], None)):
-            self.live[finished] = None
-            return finished
-        if bucket[0] in self.program.resident_weights:
-            self.live[stand_in := ResidentGather(bucket, **streams)] = None
-            return stand_in
-        gather = new_gather(bucket, self.program.rounding, **streams)
-        self.live[gather] = None
-        parts, earlier = self.parts.pop(id(bucket), ([], gather))
-        if retained:
-            self.run(gather.start_retained)
+        gather: Gather
+        if early and bucket[0] in self.early:
+            self.early.remove(bucket[0])
+            self.consuming.add(gather := Reuse(bucket, **streams))
+        elif retained:
+            gather = Reuse(bucket, **streams)
         else:
+            gather = new_gather(bucket, self.program.rounding, **streams)
             # A program that was skipped to its loss has no parts, on any rank.
-            self.run(
-                lambda: (
-                    gather.start_from(parts, earlier.stamps) if ranks and parts else gather.start()
-                )
-            )
+            parts = self.parts.pop(id(bucket), [])
+            self.run(lambda: gather.start_from(parts) if ranks and parts else gather.start())
+        self.live[gather] = None
         return gather
 
     def reduce_scatter(self, bucket: Bucket, **streams: str) -> Reduction:
-        reduction = Reduce(bucket, **streams)
-        reduction.sends_zeros = self.sends_zeros
-        self.run(reduction.start)
+        self.run((reduction := Reduce(bucket, **streams)).start)
         return reduction
 
     def all_reduce(self, bucket: Bucket, **streams: str) -> Reduction:
-        reduction = AllReduce(bucket, **streams)
-        self.run(reduction.start)
+        self.run((reduction := AllReduce(bucket, **streams)).start)
         return reduction
 
     def wait(self, pending: Gather | Reduction) -> Gather | Reduction:
         if isinstance(pending, Gather):
             self.fill(pending)
-        self.run(pending.wait if isinstance(pending, Gather) else lambda: self.receive(pending))
+            self.run(pending.wait)
+        else:
+            self.run(lambda: self.gradients.receive(pending))
         return pending
 
     def fill(self, due: Gather) -> None:
@@ -136,23 +129,29 @@ class Machine:
 
         So only one such gather has buffers at a time.
         """
-        if self.dry or not self.missing or not isinstance(due, ResidentGather):
-            return
-        self._start_fill(due.bucket[0], due)
-        self.run(due.copies)
-        self._start_fill(next(iter(self.missing), due.bucket[0]), due)
+        if self.missing and isinstance(due, Reuse) and not self.dry:
+            self._start_fill(due.bucket[0], due)
+            self.run(due.arrived)
+            self._start_fill(next(iter(self.missing), due.bucket[0]), due)
 
     def _start_fill(self, first: Weight, like: Gather) -> None:
-        if (residents := self.residents) and (missing := self.missing.pop(first, None)):
+        if missing := self.missing.pop(first, None):
             gather = Gather(missing, like.stream, like.copy_stream)
-            self.run(lambda: residents.fill(gather))
+            self.run(lambda: start_and_keep(gather, self.copies))
 
     def reshard(self, unsharded: Gather, ranks: int = 0, retain: bool = False) -> None:
         del self.live[unsharded]
+        # An early gather's copies leave the table here. They may be among the parts, or be kept.
+        is_consumed = unsharded in self.consuming
+        self.consuming.discard(unsharded)
         if ranks:
-            parts, _ = self.parts[id(unsharded.bucket)] = [], unsharded
+            parts = self.parts[id(unsharded.bucket)] = []
             self.run(lambda: parts.extend(unsharded.narrow()))
-        self.run(unsharded.retain if retain else unsharded.release)
+        if retain:
+            self.run(lambda: self.copies.keep(unsharded.arrived().values(), pinned=True))
+        if is_consumed:
+            self.copies.evict(unsharded.bucket)
+        self.run(unsharded.release)
 
     def microbatch(self, index: int) -> Stop:
         self.microbatches.append(index)
@@ -172,7 +171,14 @@ class Machine:
 
     def products(self, *buckets: Bucket) -> None:
         for weight in (weight for bucket in buckets for weight in bucket):
-            self.run(weight.catch_up)
+            self.run(weight.gradient.run_deferred)
+
+
+def start_and_keep(gather: Gather, copies: Copies, pinned: bool = False) -> None:
+    # A copy made in inference mode could not serve a later call that trains.
+    with torch.inference_mode(False), torch.no_grad():
+        gather.start()
+    copies.keep(gather.copies.values(), pinned)
 
 
 class Cursor:
@@ -203,16 +209,6 @@ class Cursor:
         while not self.finished:
             self.advance()
 
-    def finish_despite_errors(self) -> None:
-        """Finishes the program, with one retry if memory runs out.
-
-        The backlog remembers that error, and will fail the scope.
-        """
-        try:
-            self.finish()
-        except torch.OutOfMemoryError:
-            self.finish()
-
     def seek(self, kind: str, label: str) -> bool:
         """Moves to the next such site of this microbatch. False if there is none."""
         if self.machine.backlog.ops or (self.stop.kind == MICROBATCH and self.machine.microbatches):
@@ -235,11 +231,11 @@ class Cursor:
             self.advance()
         return self.machine.microbatches.popleft() if self.machine.microbatches else None
 
-    def copies(self) -> dict[Weight, Copies]:
-        """The gather that has each weight of this site."""
-        found: dict[Weight, Copies] = {}
+    def copies(self) -> dict[Weight, Copy]:
+        """The copies that the program has for this site."""
+        found: dict[Weight, Copy] = {}
         for gather in self.stop.gathered:
-            found |= gather.copies()
+            found |= gather.arrived()
         return found
 
     def skip_forward(self) -> None:

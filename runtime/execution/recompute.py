@@ -48,7 +48,7 @@ def obstacle(iteration: Iteration) -> str:
     hooks = SavedTensors.current()
     if hooks is None or hooks.outer is not None or hooks.iteration is not iteration:
         return "the script's own checkpoint or saved-tensor hooks govern it"
-    weights = iteration.unit_calls[-1].gathered if iteration.unit_calls else ()
+    weights = iteration.calls.stack[-1].copies if iteration.calls.stack else ()
     if not all(weight.group.unshard_in_backward for weight in weights):
         return "it has set_unshard_in_backward(False)"
     return ""
@@ -59,8 +59,8 @@ def is_in_layer(iteration: Iteration) -> bool:
 
     Code between two layers counts for the first one's site, but is not in that layer's backward.
     """
-    calls = iteration.unit_calls
-    return bool(calls) and calls[-1].label == iteration.recorder.site.label
+    calls = iteration.calls.stack
+    return bool(calls) and calls[-1].label == iteration.meter.recorder.site.label
 
 
 def run_forward(
@@ -83,7 +83,7 @@ def run_forward(
         random = _RandomState(iteration.coordinator.peers.device) if recipe.is_random else None
     outputs = kernels(inputs)
     call = _Call(iteration, given, outputs, results)
-    if iteration.profiler is not None:
+    if iteration.meter.profiler is not None:
         call.profile([recipe for level, recipe in recipes.items() if level != RERUN])
     if recipe is not None:
         call.drop(recipe, random)
@@ -119,7 +119,7 @@ class _Call:
         return compat.storage_id(value) not in self.saved and self.hooks.owner(value) is None
 
     def profile(self, recipes: Sequence[Rebuild]) -> None:
-        profiler, frees = self.iteration.profiler, []
+        profiler, frees = self.iteration.meter.profiler, []
         assert profiler is not None
         copied: dict[Any, Tensor] = {}
         for recipe in recipes:
@@ -149,7 +149,7 @@ class _Call:
         for index, at in enumerate(recipe.dropped):
             if compat.storage_id(tensor := self.outputs[at]) in freed:
                 note = _Dropped(replay, index, tensor)
-                self.iteration.activations.dropping[place_of(tensor)] = note
+                self.iteration.meter.activations.dropping[place_of(tensor)] = note
 
     def _hold(self, value: Any, is_own_copy: bool) -> Any:
         if not isinstance(value, Tensor) or is_own_copy:
@@ -160,7 +160,7 @@ class _Call:
             return _Checked(value)
         if _copy_bytes(value) <= _MOST_UNSHARED_BYTES:
             return _copy(value)
-        copies = self.iteration.activations.copies.setdefault(
+        copies = self.iteration.meter.activations.copies.setdefault(
             value.untyped_storage(), weakref.WeakValueDictionary()
         )
         if (copy := copies.get(key := _copy_key(value))) is None:
@@ -201,7 +201,7 @@ class _Replay:
         freed: int,
     ) -> None:
         self.iteration, self.recipe, self.held, self.random = iteration, recipe, held, random
-        self.label, self.profiler = iteration.recorder.site.label, iteration.profiler
+        self.label, self.profiler = iteration.meter.recorder.site.label, iteration.meter.profiler
         self.counted = self.profiler and self.profiler.count_as_live(freed)
         self.rebuilt: Sequence[Tensor] = ()
 
@@ -214,7 +214,7 @@ class _Replay:
     def _run(self) -> Sequence[Tensor]:
         inputs = list(map(self._restore, self.held))
         with (
-            self.iteration.for_backward().recorder.recomputing(self.label),
+            self.iteration.for_backward().meter.recorder.recomputing(self.label),
             self.random.restored() if self.random else contextlib.nullcontext(),
             compat.no_autocast(),
             torch.no_grad(),

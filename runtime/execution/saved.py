@@ -43,12 +43,12 @@ class SavedWeight(Note):
         unit_call.saved[weight] = None
 
     def rebuild(self) -> Tensor:
-        unsharded = self.unit_call.read_again()[self.weight]
+        unsharded = self.unit_call.read_again()[self.weight].tensor
         if isinstance(self.weight, HookedWeight):
             unsharded = unsharded.view(self.dtype)
         elif unsharded.dtype != self.dtype:
             unsharded = unsharded.to(self.dtype)
-        elif self.weight.resident is None:  # a write to a resident has to move its version
+        elif self.weight.copy is None:  # a write to a copy that stays has to move its version
             shape, strides, offset = self.geometry
             return compat.alias(unsharded, shape, strides, int(offset - unsharded.storage_offset()))
         return unsharded.as_strided(*self.geometry)
@@ -106,10 +106,10 @@ class SavedTensors:
         return self._owner(tensor, compat.storage_id(tensor))
 
     def _owner(self, tensor: Tensor, storage: int | None) -> tuple[Call, Weight] | None:
-        owner, call, dtype = self.iteration.open.get(storage), self.unit_call, tensor.dtype
+        owner, call, dtype = self.iteration.calls.open.get(storage), self.unit_call, tensor.dtype
         if owner is None and storage and call and call.params.cacheable is not None:
             number = call.params.cacheable.get(tensor.untyped_storage())
-            owner = next(((call, w) for w in call.gathered if w.id == number), None)
+            owner = next(((call, w) for w in call.copies if w.id == number), None)
         if owner is None:
             owner = _source_of_cast(tensor) if dtype.itemsize == 2 else None
         elif dtype != owner[1].compute_dtype or dtype.is_complex:
@@ -119,7 +119,7 @@ class SavedTensors:
 
     @compat.untraced
     def pack(self, tensor: Tensor) -> Any:
-        activations, profiler = self.iteration.activations, self.iteration.profiler
+        activations, profiler = self.iteration.meter.activations, self.iteration.meter.profiler
         if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
             if isinstance(tensor, DTensor) and type(tensor) is not DTensor:
                 # A custom Function saves a parameter. Its backward expects what its forward saw.
@@ -135,7 +135,7 @@ class SavedTensors:
             return SavedWeight(*owner, tensor)
         if storage and not compat.in_backward():
             activations.saved += (size := tensor.nbytes)
-            self.iteration.recorder.site.saved += size
+            self.iteration.meter.recorder.site.saved += size
             if activations.dropping and (note := activations.dropping.get(place_of(tensor))):
                 return note
         if profiler is not None:

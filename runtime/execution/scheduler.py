@@ -14,15 +14,14 @@ import torch
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.agreement import OPEN, Subject
-from fsdpc.runtime.comm.channel import each_field, if_equal, optional
+from fsdpc.runtime.comm.channel import each_field, optional
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
-from fsdpc.runtime.execution.predictions import is_predictable
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.saved import SavedTensors
 from fsdpc.runtime.execution.scopes import closing, open_scope
-from fsdpc.runtime.params.group import Settings, with_retained
+from fsdpc.runtime.params.group import with_retained
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.reports import Report
@@ -54,16 +53,12 @@ class Opening(NamedTuple):
     reserved: int  # bytes that calls of other kinds hold meanwhile
     growth: float
     microbatches: Any  # None for a plain forward
-    retained: int | None  # a digest of the weights that are unsharded already; None if ranks differ
-    residents: int | None  # likewise, of all models; see Note [Residents]
     outdated: int  # the plan's memory is known to be too low
 
 
 _merge_openings = each_field(
     *(max, max, max, max, max),
     optional(each_field(max, optional(min), operator.add, operator.add)),
-    if_equal,
-    if_equal,
     max,
 )
 
@@ -78,7 +73,7 @@ class Scheduler:
         self.plan_caches: dict[str, PlanCache] = {}
         self.latest: PlanCache | None = None  # of training, once there has been any
         self.memory_cap = MemoryCap(coordinator.steps)
-        # The latest training call's residents, and its room for others.
+        # The copies that the latest training call reused, and its room for others.
         self.training: tuple[frozenset[Weight], int] | None = None
         # The first training call after an optimizer's step, and its number of microbatches. The
         # next step gathers for one like it; see Note [Early gathers].
@@ -86,6 +81,7 @@ class Scheduler:
         self.has_stepped = True  # since that call
         # Optimizer steps that were to gather early, since a call last used such copies.
         self.unused_early_steps = 0
+        self.early_obstacle = "no optimizer has stepped yet"  # that fsdpc steps bucket by bucket
 
     def plan_cache(self, kind: str) -> PlanCache:
         if kind not in self.plan_caches:
@@ -96,7 +92,6 @@ class Scheduler:
     def forget_plans(self) -> None:
         self.plan_caches.clear()
         self.latest = self.first_call = None
-        self.coordinator.predictions.clear()
 
     def measure_again(self) -> None:
         """Makes the next call of each kind run with no program, and be profiled for a new plan."""
@@ -138,27 +133,22 @@ class Scheduler:
         subject = self._describe(subject)
         cache = self.plan_cache(json.dumps(list(subject.values())))
         with compat.no_torch_function():
-            has_grads = any(weight.param.grad is not None for weight in params.weights)
+            has_grads = any(compat.grad_of(weight.param) is not None for weight in params.weights)
         holding = any(weight.model == params.id for weight in coordinator.gradients.pending)
-        waiting, constraints = at_loss(params, coordinator), params.constraints()
+        waiting, settings = at_loss(params, coordinator), with_retained(params.constraints(), ())
         state = int(has_grads), int(holding), len(waiting), self._reserved_for_others(cache)
-        digests = params.retained_digest(), coordinator.residents.digest()
-        own = Opening(*state, cache.growth(size), microbatches, *digests, int(cache.outdated))
+        own = Opening(*state, cache.growth(size), microbatches, int(cache.outdated))
         subject["no_sync"] = not params.sync
-        subject["digest_of_settings"] = zlib.crc32(repr(with_retained(constraints, ())).encode())
+        subject["digest_of_settings"] = zlib.crc32(repr(settings).encode())
         scope = open_scope(coordinator, subject, list(own), _merge_openings)
         with closing(coordinator):
             merged = Opening(*scope.detail)
-            if merged.retained != own.retained:  # a write to a shard dropped them on some rank
-                params.reshard()
-                constraints = params.constraints()
-            if scope.awaited:
-                coordinator.residents.compare(digests[1], merged.residents)
             everyone = merged.microbatches and Microbatches(*merged.microbatches)
             can_plan = scope.joint and self.planner.calibrate()
             if check is not None:
                 check(everyone)
-            choice = self._choose(cache, own, merged, constraints) if can_plan else Choice()
+            choice = self._choose(cache, merged) if can_plan else Choice()
+            choice.cache, choice.key = cache, cache.key
             if can_plan and choice.program is None:
                 cache.check(size)
             coordinator.peers.platform.buffers.set_room(choice.reusable)
@@ -167,15 +157,13 @@ class Scheduler:
                     earlier.drop_weights()
             if grad or self.latest is None or self.latest.trace is None:
                 self.latest = cache
-            iteration = Iteration(params, coordinator, cache, choice.program)
-            iteration.reads_residents = coordinator.residents.compared
+            iteration = Iteration(params, coordinator, choice)
             if grad and self.has_stepped:
                 self._note_first_call(cache, choice.program)
-            if scope.awaited and choice.program is not None:
-                iteration.early = coordinator.residents.hand_over(choice.program.early)
-                self.unused_early_steps *= not iteration.early
+            if choice.program and any(bucket[0].copy for bucket in choice.program.early):
+                self.unused_early_steps = 0
             if scope.joint:
-                self._share_room(iteration, cache, choice, merged.reserved)
+                self._share_room(iteration, cache, merged.reserved)
             if everyone:
                 iteration.start_accumulation(everyone.most, self.planner.empty_loop)
             else:
@@ -190,8 +178,7 @@ class Scheduler:
     @contextlib.contextmanager
     def looping(self, subject: Subject) -> Iterator[None]:
         """Opens a scope with all ranks, in which each may call the model any number of times."""
-        coordinator, own = self.coordinator, self.coordinator.residents.digest()
-        scope = open_scope(coordinator, subject, own, if_equal)
+        open_scope(self.coordinator, subject)
         # No backward will run to reshard these groups, so they stay unsharded until the scope ends.
         staying = [
             group
@@ -199,9 +186,7 @@ class Scheduler:
             if group.reshard_after_forward is False and group.reshard_after_backward
         ]
         try:
-            with closing(coordinator):
-                if scope.awaited:
-                    coordinator.residents.compare(own, scope.detail)
+            with closing(self.coordinator):
                 for group in staying:
                     group.reshard_after_backward = False
                 yield
@@ -222,29 +207,27 @@ class Scheduler:
         one waits for its backward. The sum is rounded up, so that few distinct plans are needed.
         """
         at_loss, no_grad_peaks = self.coordinator.at_loss, self.coordinator.no_grad_peaks
-        size = sum(each.holding() for each in at_loss if each.plan_cache is not cache)
+        size = sum(each.holding() for each in at_loss if each.choice.cache is not cache)
         if torch.is_grad_enabled():
             size += max(no_grad_peaks.values(), default=0)
         unit = 1 << max(size.bit_length() - 6, 0)
         return -(-size // unit) * unit
 
-    def _share_room(
-        self, iteration: Iteration, cache: PlanCache, choice: Choice, reserved: int
-    ) -> None:
-        """Settles which residents stay during a call."""
-        residents, grad = self.coordinator.residents, torch.is_grad_enabled()
-        iteration.room, iteration.holds, residents.keeps = choice.room, choice.holds, ()
+    def _share_room(self, iteration: Iteration, cache: PlanCache, reserved: int) -> None:
+        """Settles which copies stay in the table during a call."""
+        copies, grad = self.coordinator.copies, torch.is_grad_enabled()
+        copies.wanted = ()
         if not grad and reserved:
             self.coordinator.no_grad_peaks.setdefault(cache, 0)
-        if not grad and cache.trace is None and residents.compared:
+        if not grad and cache.trace is None:
             # Keep this unplanned call's gathers if they fit, or the next call would repeat them.
-            weights = {w for w in self.params.weights if w.may_be_resident and not w.retained}
+            weights = {w for w in self.params.weights if w.may_be_resident and not w.is_pinned}
             spare = self.planner.spare(len(self.coordinator.scopes) > 1) - reserved
             if (room := spare - sum(weight.unsharded_bytes for weight in weights)) >= 0:
-                iteration.room, residents.keeps = room, weights
+                iteration.choice.room, copies.wanted = room, weights
         iteration.make_room()
         if grad:
-            self.training = iteration.residents, iteration.room
+            self.training = iteration.reused, iteration.choice.room
 
     def _describe(self, subject: Subject) -> Subject:
         """Adds to `subject` the fields that identify a kind of call. All ranks must match them."""
@@ -257,22 +240,16 @@ class Scheduler:
             "digest_of_requires_grad_and_dtypes": digest,
         }
 
-    def _choose(
-        self, cache: PlanCache, own: Opening, merged: Opening, constraints: Settings
-    ) -> Choice:
-        coordinator = self.coordinator
-        if own.outdated or merged.outdated:
-            coordinator.follows(None)
+    def _choose(self, cache: PlanCache, merged: Opening) -> Choice:
+        coordinator, constraints = self.coordinator, self.params.constraints()
+        if merged.outdated:
             return Choice(profile=True)
         count = merged.microbatches[0] if merged.microbatches else 1
         # Rounded up, so that a script that leaks graphs is not planned for at every step.
         calls = merged.other_calls
         calls = calls if calls < 4 else 1 << (calls - 1).bit_length()
         # The first of several forwards must leave room for those that will follow it.
-        if calls > cache.most_calls:
-            cache.most_calls = calls
-            coordinator.predictions.clear()
-        calls = cache.most_calls
+        calls = cache.most_calls = max(calls, cache.most_calls)
         # With two forwards to a step, the first one's backward finds the second one's gradients.
         has_grads, holding = bool(merged.has_grads or calls), bool(merged.holding)
         key = PlanKey(self.params.sync, has_grads, holding, calls, count > 1, constraints)
@@ -282,19 +259,6 @@ class Scheduler:
             if coordinator.agree(OPEN, {"what": "a new plan", "program": program.id}) is None:
                 return Choice()
             cache.agreed.add(program.id)
-        # Only under a prediction can this rank need more than the others assumed.
-        if own.growth > merged.growth:
-            choice = cache.for_larger_inputs(choice, own.growth)
-        fits = all(map(operator.le, own[:4], merged[:4]))
-        if not coordinator.follows(choice.program if fits else None):
-            return Choice(profile=choice.profile)
-        is_plain = merged.growth == 1 and merged.microbatches is None and merged.retained == 0
-        is_plain = is_plain and is_predictable(self.params, constraints)
-        if (program := choice.program) is None or not is_plain:
-            return choice
-        # The ranks compare their copies before they read any, so for that they must wait.
-        if not (program.resident or (program.early and merged.residents != 0)):
-            coordinator.predict(self.params.id, program)
         return choice
 
     def learn(self, kind: str, report: Report, failed: bool) -> None:

@@ -14,10 +14,9 @@ import torch
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.agreement import CLOSE, OPEN, Subject
 from fsdpc.runtime.comm.channel import Merge, Ranks, each_field, first, if_equal, optional
-from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
+from fsdpc.runtime.comm.errors import PeerFailed
 from fsdpc.runtime.execution.coordinator import Coordinator, P, Scope
 from fsdpc.runtime.execution.phases import Phase
-from fsdpc.runtime.execution.staleness import Staleness
 from fsdpc.runtime.params.collectives import AllReduce, Reduce, into_buckets
 from fsdpc.runtime.params.gradients import ScopeState, merge_flags
 from fsdpc.runtime.profiling.reports import Report, merge_reports
@@ -128,15 +127,14 @@ def close_scope(coordinator: Coordinator[P], error: BaseException | None = None)
                 gradients.deliver(gradients.complete(merged.flags, coordinator.weights.values()))
         finally:
             if not coordinator.scopes:
-                _end_outermost(coordinator, scope, succeeded)
+                _end_outermost(coordinator, scope)
         _learn(coordinator, merged)
 
 
-def _end_outermost(coordinator: Coordinator[P], scope: Scope[P], succeeded: bool) -> None:
-    coordinator.gradients.scope, coordinator.staleness = ScopeState(), Staleness()
-    coordinator.residents.compared, coordinator.residents.keeps = False, ()
+def _end_outermost(coordinator: Coordinator[P], scope: Scope[P]) -> None:
+    coordinator.gradients.scope = ScopeState()
+    coordinator.copies.end_scope()
     coordinator.backlog.cause = coordinator.backlog.error = None
-    coordinator.predictions.end_scope(repr((scope.subject, scope.detail)) if succeeded else None)
     # Unless a backward follows, the host may write to offloaded shards next.
     if not any(iteration.phase is Phase.AT_LOSS for iteration in scope.iterations):
         coordinator.peers.streams.synchronize("copy-in")
@@ -162,7 +160,7 @@ def _agree_to_close(
         went_well = error is None and merged.error is None
         # A rank may run out of memory in the all-reduces, or learn now that it used a stale copy.
         if went_well and ((outermost and _all_reduce_leftovers(coordinator)) or merged.stale):
-            error = coordinator.staleness.missed(merged.stale)
+            error = coordinator.copies.missed(merged.stale)
             again = _post(coordinator, error)
             both = merged._replace(reports=merge_reports(merged.reports, again.reports))
             merged = both if again.error is None else again
@@ -174,11 +172,6 @@ def _agree_to_close(
 
 
 def _hidden_error(coordinator: Coordinator[P]) -> BaseException | None:
-    if coordinator.scopes[-1].stale:
-        return RanksDisagree(
-            "This rank alone gathered a weight between two steps, and then changed its shards. "
-            "The other ranks had begun the next step by then. Read the weight on every rank."
-        )
     if (cause := coordinator.backlog.cause) is not None:
         return torch.OutOfMemoryError(cause)
     # The device is still busy with a forward that has just ended, so that forward's checks for
@@ -193,7 +186,7 @@ def _reduce_leftovers(coordinator: Coordinator[P]) -> None:
         coordinator.iteration.finish_program()
     for weights in gradients.unreduced():
         # Serving another rank's request may have taken them since.
-        if left := [weight for weight in weights if weight.gradient is not None]:
+        if left := [weight for weight in weights if weight.gradient.local is not None]:
             coordinator.request(Reduce.kind, left)
     if gradients.scope.touched and not gradients.scope.postpones:
         gradients.receive(None)
@@ -225,7 +218,7 @@ def _post(coordinator: Coordinator[P], error: BaseException | None) -> Closing:
     )
     reports: dict[str, Any] = functools.reduce(merge_reports, tables, {})
     failure = error and [Ranks(1, [peers.channel.rank]), f"{type(error).__name__}: {error!s:.300}"]
-    steps, stale = coordinator.steps.digest(), sorted(coordinator.staleness.stale)
+    steps, stale = coordinator.steps.digest(), sorted(coordinator.copies.stale)
     gradients = coordinator.gradients
     may_step = gradients.scope.touched and not gradients.scope.no_sync and error is None
     ballot = int(may_step and len(coordinator.scopes) == 1 and bool(coordinator.ballots.wanted_by))
@@ -234,8 +227,6 @@ def _post(coordinator: Coordinator[P], error: BaseException | None) -> Closing:
 
 
 def _learn(coordinator: Coordinator[P], merged: Closing) -> None:
-    if merged.reports:
-        coordinator.predictions.clear()
     for name, fields in merged.reports.items():
         model, kind = name.split(" ", 1)
         coordinator.models[int(model)].learn(kind, Report(*fields), merged.error is not None)

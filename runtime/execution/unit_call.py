@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fsdpc.runtime.execution.iteration import Iteration, backward_iteration
 from fsdpc.runtime.execution.scopes import settle
 from fsdpc.runtime.params.comparisons import lost_write
 from fsdpc.runtime.params.param_set import ParamSet
-from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.params.weight import Copy, Weight
 
 MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -33,21 +33,21 @@ class UnitCall:
         self.iteration, self.params = iteration, params
         self.label = iteration.params.label(params.id, name)
         self.saved: dict[Weight, None] = {}
-        self.gathered: dict[Weight, Tensor] = {}
+        self.copies: dict[Weight, Copy] = {}
         self.shown: dict[Weight, Tensor] = {}  # as the module computes with them
         self.hooks: dict[Weight, list[Hook]] = {}
         self.unseen: set[Weight] = set()  # the script has no hook on these, and can add none
-        self.marks_writes = False  # it ran as one graph, in which each write changes a version
+        self.is_one_graph = False  # and so each of its writes changes a version
         recomputing = compat.in_backward()
         # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
         with compat.no_torch_function(), compat.no_dispatch_modes():
             if weights:
-                fetch = iteration.read_again if recomputing else iteration.enter
-                gathered = fetch(self.label, weights)
-                self.gathered = {weight: gathered[weight] for weight in weights}
-            self.parameter_versions = {w: compat.dtensor_version(w.param) for w in weights}
+                found = (iteration.read_again if recomputing else iteration.enter)(
+                    self.label, weights
+                )
+                self.copies = {weight: found[weight] for weight in weights}
             trainable = [weight for weight in weights if weight.param.requires_grad]
-            self.shown = {w: w.layout.present(each) for w, each in self.gathered.items()}
+            self.shown = {w: w.layout.present(copy.tensor) for w, copy in self.copies.items()}
             if trainable and torch.is_grad_enabled():
                 # The copy or view gives the layer a second node, for `_after_node`.
                 token = _token(iteration, params, recomputing)
@@ -58,37 +58,39 @@ class UnitCall:
                 for weight in trainable if params.is_partitioned else ():
                     take = functools.partial(_add_hook, self.hooks, weight)
                     vars(self.shown[weight])["register_post_accumulate_grad_hook"] = take
-        self.versions = list(map(compat.version, self.gathered.values()))
-        self.storages = list(map(compat.storage_id, self.gathered.values()))
+        self.stamps = {weight: copy.stamp for weight, copy in self.copies.items()}
+        tensors = [copy.tensor for copy in self.copies.values()]
+        self.versions = list(map(compat.version, tensors))
+        self.storages = list(map(compat.storage_id, tensors))
         # bitsandbytes sets the `.data` of a bias, and its storage's id must not be used again.
-        self.memory = [each.untyped_storage() for each in self.gathered.values()]
-        for weight, storage in zip(self.gathered, self.storages, strict=True):
-            iteration.open[storage] = (self, weight)
+        self.memory = [each.untyped_storage() for each in tensors]
+        for weight, storage in zip(self.copies, self.storages, strict=True):
+            iteration.calls.open[storage] = (self, weight)
         if compat.has_dispatch_modes():
             params.cacheable = params.cacheable or weakref.WeakKeyDictionary()
-            params.cacheable.update((t.untyped_storage(), w.id) for w, t in self.gathered.items())
+            params.cacheable.update(zip(self.memory, (w.id for w in self.copies), strict=True))
 
     def close(self) -> None:
         for storage in self.storages:
-            self.iteration.open.pop(storage, None)
+            self.iteration.calls.open.pop(storage, None)
         unhooked = [
             (weight, weakref.ref(shown))
             for weight, shown in self.shown.items()
             if shown.requires_grad and weight.layout.is_plain and not compat.has_tensor_hooks(shown)
         ]
-        self.gathered, self.shown, self.storages, self.memory = {}, {}, [], []
+        self.copies, self.shown, self.storages, self.memory = {}, {}, [], []
         if not self.params.is_partitioned:
             self.unseen.update(weight for weight, shown in unhooked if shown() is None)
 
-    def read_again(self) -> dict[Weight, Tensor]:
+    def read_again(self) -> dict[Weight, Copy]:
         """Returns the unsharded weights that this call saved for backward, fetched again."""
         iteration = self.iteration.for_backward()
         # A forward that differentiates goes on to save more.
-        if iteration.borrower != (self, len(self.saved)):
+        if iteration.calls.fetched_for != (self, len(self.saved)):
             self._check_saved()
             iteration.read_again(self.label, self.saved)
-            iteration.borrower = (self, len(self.saved))
-        return iteration.borrowed
+            iteration.calls.fetched_for = (self, len(self.saved))
+        return iteration.calls.fetched
 
     def read_all_first(self, outputs: Sequence[Tensor]) -> None:
         """Makes this call's backward fetch all of its weights before it computes.
@@ -96,7 +98,7 @@ class UnitCall:
         Which experts a rank reads, and when, depends on its tokens. A rank that asked for a weight
         later would deadlock with ranks that wait for it in the layer's all-to-all.
         """
-        self.saved |= dict.fromkeys(self.gathered)
+        self.saved |= dict.fromkeys(self.copies)
 
         @compat.untraced
         def read(_: Any) -> None:
@@ -108,7 +110,7 @@ class UnitCall:
     def _check_saved(self) -> None:
         with compat.no_torch_function():
             for weight in self.saved:
-                if compat.version(weight.param) != self.parameter_versions[weight][0]:
+                if compat.version(weight.param) != self.stamps[weight][0]:
                     raise RuntimeError(MODIFIED.format(f"the parameter {weight.name}"))
                 group = weight.group
                 if not group.unshard_in_backward and group.reshard_after_forward is not False:
@@ -118,31 +120,36 @@ class UnitCall:
                         "by itself where backward reads no weight."
                     )
 
-    def check_unchanged(self, by_value: bool = False) -> None:
-        """Checks that the layer did not write to an unsharded weight. A reshard would lose that."""
-        # A write through `.data` leaves no mark, so a first step compares the values too.
-        by_value |= self.iteration.profiler is not None and self.iteration.program is None
-        by_value &= not compat.in_backward()
+    def check_unchanged(self, suspects: Collection[Weight] = ()) -> None:
+        """Checks that the layer did not write to an unsharded weight. A reshard would lose that.
+
+        The values of `suspects` are compared even if their versions have not moved.
+        """
+        if self.iteration.meter.profiler is not None and self.iteration.program is None:
+            suspects = self.copies  # a first step also finds the writes of C++ code
+        if compat.in_backward():
+            suspects = ()
         coordinator = self.iteration.coordinator
         can_defer = coordinator.peers.streams.runs_behind and self.iteration.program is not None
-        for (weight, unsharded), version in zip(self.gathered.items(), self.versions, strict=True):
+        for (weight, copy), version in zip(self.copies.items(), self.versions, strict=True):
             # A parametrization that is put on and taken off moves the version, and no value.
             # A write to the shard is no write to the copy.
-            if not (by_value or compat.version(unsharded) != version) or self.has_changed(weight):
+            is_suspect = weight in suspects or compat.version(copy.tensor) != version
+            if not is_suspect or self.has_changed(weight):
                 continue
             if can_defer:
-                coordinator.comparisons.start(self.label, weight, unsharded)
-            elif not weight.matches(unsharded):
+                coordinator.comparisons.start(self.label, copy)
+            elif any(copy.differences()):
                 raise lost_write(self.label, weight)
 
     def holds(self, weight: Weight) -> bool:
         """Whether this call has an up-to-date unsharded copy of `weight`."""
-        return weight in self.gathered and not self.has_changed(weight)
+        return weight in self.copies and not self.has_changed(weight)
 
     def has_changed(self, weight: Weight) -> bool:
         """Whether anything has written to the shard since this call began."""
         with compat.no_torch_function():
-            return compat.dtensor_version(weight.param) != self.parameter_versions[weight]
+            return weight.stamp() != self.stamps[weight]
 
 
 def read_unplanned(params: ParamSet, coordinator: Coordinator[Iteration], weight: Weight) -> Tensor:
@@ -156,20 +163,20 @@ def read_unplanned(params: ParamSet, coordinator: Coordinator[Iteration], weight
         unit_call = UnitCall(Iteration(params, coordinator), params, weight.name, [weight])
         unsharded = unit_call.shown[weight]
         unit_call.close()
-        unit_call.iteration.tokens = {}
+        unit_call.iteration.calls.tokens = {}
         return unsharded
     with compat.no_torch_function():
         needs_grad = weight.param.requires_grad and torch.is_grad_enabled()
-    for earlier in (*iteration.unit_calls, iteration.unplanned_call):
+    for earlier in (*iteration.calls.stack, iteration.calls.unplanned):
         found = earlier.shown[weight] if earlier and earlier.holds(weight) else None
         if found is not None and found.requires_grad == needs_grad:
             return found
-    iteration.end_unplanned()
+    iteration.calls.end_unplanned()
     # A checkpoint inside a layer recomputes without entering it. That is still the layer's site.
-    iteration.unplanned_call = UnitCall(
+    iteration.calls.unplanned = UnitCall(
         iteration, params, weight.layer if compat.in_backward() else weight.name, [weight]
     )
-    return iteration.unplanned_call.shown[weight]
+    return iteration.calls.unplanned.shown[weight]
 
 
 def deposit_unplanned(
@@ -202,23 +209,23 @@ def _catch_plain_gradients(
         return (None,)
 
     with compat.no_torch_function():
-        if weight.accumulator is None and weight.param.requires_grad:
+        if weight.gradient.node is None and weight.param.requires_grad:
             with torch.enable_grad():
-                weight.accumulator = torch.autograd.graph.get_gradient_edge(weight.param).node
-            weight.accumulator.register_prehook(catch)
+                weight.gradient.node = torch.autograd.graph.get_gradient_edge(weight.param).node
+            weight.gradient.node.register_prehook(catch)
 
 
 def _token(iteration: Iteration, params: ParamSet, recomputing: bool) -> Tensor:
     """What a layer's node takes as input, so that autograd will run it."""
-    if recomputing or params not in iteration.tokens:
+    if recomputing or params not in iteration.calls.tokens:
         anchor = torch.empty(0, device="cpu", requires_grad=True)
         if recomputing:
             return anchor
         weights = [weight for weight in params.weights if weight.param.requires_grad]
-        iteration.tokens[params] = _Collect.apply(
+        iteration.calls.tokens[params] = _Collect.apply(
             anchor, iteration, weights, *(w.param for w in weights)
         )
-    return iteration.tokens[params]
+    return iteration.calls.tokens[params]
 
 
 class _Collect(torch.autograd.Function):
@@ -249,10 +256,10 @@ class _Collect(torch.autograd.Function):
             and iteration.has_graph
         ):
             for weight in weights if hooked else ():
-                weight.passed_over = True
+                weight.gradient.passed_over = True
             return (None,) * (3 + len(weights))
         settle(iteration.coordinator)
-        return None, None, None, *(weight.take_reduced() for weight in weights)
+        return None, None, None, *(w.gradient.take_reduced(w.param) for w in weights)
 
 
 class _Attach(torch.autograd.Function):
@@ -267,7 +274,7 @@ class _Attach(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.unit_call, ctx.weights = unit_call, weights
-        return tuple(w.layout.present(unit_call.gathered[w].detach()) for w in weights)
+        return tuple(w.layout.present(unit_call.copies[w].tensor.detach()) for w in weights)
 
     @staticmethod
     @compat.untraced
@@ -285,7 +292,7 @@ class _Attach(torch.autograd.Function):
                 "inside a forward, an accumulation step or a no_sync() accumulation. "
                 "Ask for them outside it, or use a plain backward()."
             )
-        adds = any(weight.gradient is not None for weight in ctx.weights)
+        adds = any(weight.gradient.local is not None for weight in ctx.weights)
         local = functools.partial(_local_gradient, ctx.unit_call.hooks)
         iteration.deposit(label, ctx.weights, list(map(local, ctx.weights, grads)))
         if adds:  # autograd keeps the spent gradients until this node returns

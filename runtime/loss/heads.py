@@ -42,7 +42,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Operands:
 
 
 def _matmul(input: Any, other: Any) -> Operands:
-    return input, other.t() if type(other) is Tensor and other.dim() == 2 else None, None
+    return input, other.t() if compat.storage_id(other) and other.dim() == 2 else None, None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any) -> Operands:
@@ -137,8 +137,8 @@ class Heads:
         """
         self.multiplied.add(weight)
 
-    def watching(self) -> AbstractContextManager[Any]:
-        return self.mode
+    def watching(self, may_run_head: bool) -> AbstractContextManager[Any]:
+        return self.mode if may_run_head else _NOTHING
 
     def _allows_lazy(self) -> bool:
         # `generate` is a scope around its forwards, and reads all that they return.
@@ -154,18 +154,19 @@ class Heads:
     def run(self, func: Callable[..., Any], weight: Weight | None, /, *args: Any, **kw: Any) -> Any:
         """Calls `func`, lazily if it is a head's product. With no `weight`, it looks for one."""
         if func in _PRODUCTS and not kw.keys() & {"out", "alpha", "beta"} and self._allows_lazy():
-            hidden, matrix, bias = _PRODUCTS[func](*args, **kw)
-            if _is_head(hidden, matrix, bias) and (weight := self._suspect(weight, matrix)):
-                self.multiplied.add(weight)
-                if (logits := self._project(weight, hidden, matrix, bias)) is not None:
-                    return logits
+            with compat.no_torch_function():
+                hidden, matrix, bias = _PRODUCTS[func](*args, **kw)
+                if _is_head(hidden, matrix, bias) and (weight := self._suspect(weight, matrix)):
+                    self.multiplied.add(weight)
+                    if (logits := self._project(weight, hidden, matrix, bias)) is not None:
+                        return logits
         return func(*args, **kw)
 
     def _suspect(self, weight: Weight | None, matrix: Tensor) -> Weight | None:
         iteration = self.coordinator.iteration
         if weight is None and iteration is not None:
-            _, weight = iteration.open.get(compat.storage_id(matrix), (None, None))
-        if weight is None or (iteration is not None and iteration.unit_calls):
+            _, weight = iteration.calls.open.get(compat.storage_id(matrix), (None, None))
+        if weight is None or (iteration is not None and iteration.calls.stack):
             return weight if weight in self.suspects else None
         is_wasted = self.wasted[weight, torch.is_grad_enabled()] >= _PATIENCE
         return weight if weight in self.candidates and not is_wasted else None
@@ -234,7 +235,7 @@ def _is_head(hidden: Any, matrix: Any, bias: Any) -> bool:
 def _profiler(coordinator: Coordinator[Iteration]) -> Profiler | None:
     """Returns the profiler of the step that is running, or is waiting for the script's loss."""
     iteration = coordinator.iteration or next(reversed(list(coordinator.at_loss)), None)
-    return iteration.profiler if iteration else None
+    return iteration.meter.profiler if iteration else None
 
 
 class _Products(TorchFunctionMode):

@@ -122,17 +122,18 @@ def run_microbatches(
     with model_state.iteration(name, size, own, check) as (iteration, profile):
         cursor = iteration.cursor
         assert cursor is not None
-        if may_hold and iteration.plan_cache and iteration.plan_cache.trace is None:
-            iteration.reduces_at_close = model_state.scheduler.can_hold_gradients()
+        if may_hold and iteration.choice.cache and iteration.choice.cache.trace is None:
+            scope = model_state.coordinator.gradients.scope
+            scope.reduces_at_close = model_state.scheduler.can_hold_gradients()
         begin()
         while (index := cursor.next_microbatch()) is not None:
             # A rank with fewer microbatches joins the remaining collectives with no compute.
             if index >= count or index in skipped:
                 continue
-            iteration.record(size, profile if index == largest else None)
+            iteration.meter.start(size, profile if index == largest else None)
             run(index)
-            iteration.tokens = {}
-            iteration.finish_trace()
+            iteration.calls.tokens = {}
+            iteration.meter.finish()
 
 
 def reduce_held_gradients(model_state: ModelState) -> None:

@@ -26,7 +26,7 @@ from fsdpc.runtime.model.sharding.cuts import Cut, DataMesh, asked_cut, settled
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.units import Unit, slots_of
 from fsdpc.runtime.model.watch import registrations
-from fsdpc.runtime.model.wrappers import mark_unprepared
+from fsdpc.runtime.model.wrappers import check_accelerate
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.hooked import has_hooks
@@ -90,7 +90,7 @@ def shard(
     steps.watch_steps()
     clip_on_shards()
     registrations()
-    mark_unprepared(model)
+    compat.before_accelerate_prepares(check_accelerate)
     return model_state
 
 

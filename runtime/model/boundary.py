@@ -19,7 +19,7 @@ from fsdpc.runtime.execution.stashed import release_stashed
 from fsdpc.runtime.execution.unit_call import UnitCall
 from fsdpc.runtime.loss.heads import Heads, may_be_head
 from fsdpc.runtime.loss.lazy import with_dense_logits
-from fsdpc.runtime.model.data_writes import DataWatch
+from fsdpc.runtime.model.data_writes import watching
 from fsdpc.runtime.model.hooks import Hooks
 from fsdpc.runtime.model.units import Unit
 from fsdpc.runtime.params.group import Group
@@ -59,40 +59,21 @@ class Boundary:
         compiled: bool,
         heads: Heads,
     ) -> Any:
-        module, unit_call = self.unit.module, UnitCall(iteration, params, self.name, self.weights)
+        unit_call = UnitCall(iteration, params, self.name, self.weights)
         shards = [table[name] for table, name, _ in self.slots]
         for table, name, weight in self.slots:
             table[name] = compat.pose_as_parameter(unit_call.shown[weight])
         for rnn in self.recurrent:
             compat.relist_weights(rnn)
-        iteration.unit_calls.append(unit_call)
+        iteration.calls.stack.append(unit_call)
         pushed = torch.is_grad_enabled() and SavedTensors.push(iteration, unit_call)
-        first_node, may_hide_write = compat.next_node_number(), self.hooks.mentions_data
+        first_node = compat.next_node_number()
         try:
             if (policy := self.group.policy).cast_forward_inputs:
                 args, kwargs = _cast((args, kwargs), policy.param_dtype)
             with named("forward", self.name):
-                if method is None and self.own_call is not None:
-                    args, kwargs = with_dense_logits((args, kwargs))
-                    output = self.own_call(*args, **kwargs)
-                elif self._may_run_head(heads.suspects):
-                    with heads.watching():
-                        call = method or functools.partial(compat.call_module, module)
-                        output = call(*args, **kwargs)
-                elif method is not None:
-                    output = method(*args, **kwargs)
-                elif self.compiled is not None and compiled and not self.hooks.checkpoints_inside:
-                    if heads.latest:  # Dynamo cannot trace lazy logits
-                        args, kwargs = with_dense_logits((args, kwargs))
-                    output = self.compiled(module, args, kwargs)
-                    may_hide_write &= not unit_call.marks_writes
-                elif may_hide_write and self.unit.role in ("layer", "part"):
-                    with DataWatch() as watch:
-                        output = compat.call_module(module, *args, **kwargs)
-                    may_hide_write = watch.saw_data
-                else:
-                    output = compat.call_module(module, *args, **kwargs)
-            unit_call.check_unchanged(by_value=may_hide_write)
+                output, suspects = self._compute(unit_call, args, kwargs, method, compiled, heads)
+            unit_call.check_unchanged(suspects)
             if self.is_quantized and not compat.in_backward():
                 hooks = SavedTensors(iteration, unit_call, None)
                 release_stashed(hooks, tensors_in(output), first_node)
@@ -102,7 +83,7 @@ class Boundary:
         finally:
             if pushed:
                 compat.pop_saved_tensor_hooks()
-            iteration.unit_calls.pop()
+            iteration.calls.stack.pop()
             for (table, name, _), shard in zip(self.slots, shards, strict=True):
                 table[name] = shard
             for rnn in self.recurrent:
@@ -111,10 +92,37 @@ class Boundary:
         # A policy given to `torch.compile` is about the model's output, not each layer's.
         if self.group.by_hand or not self.unit.name:
             output = _cast(output, policy.output_dtype)
-        if (profiler := iteration.profiler) is not None:
+        if (profiler := iteration.meter.profiler) is not None:
             for tensor in tensors_in(output):
                 profiler.watch(tensor)
         return output
+
+    def _compute(
+        self,
+        unit_call: UnitCall,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        method: Method,
+        compiled: bool,
+        heads: Heads,
+    ) -> tuple[Any, Collection[Weight]]:
+        """Returns the module's output, and the weights that it may have written to unseen.
+
+        See Note [Writes through data].
+        """
+        module, may_run_head = self.unit.module, self._may_run_head(heads.suspects)
+        if method is None and self.own_call is not None:
+            args, kwargs = with_dense_logits((args, kwargs))
+            return self.own_call(*args, **kwargs), self.weights
+        is_eager = may_run_head or method or not compiled or self.hooks.checkpoints_inside
+        if self.compiled is not None and not is_eager:
+            if heads.latest:  # Dynamo cannot trace lazy logits
+                args, kwargs = with_dense_logits((args, kwargs))
+            output = self.compiled(module, args, kwargs)
+            return output, () if unit_call.is_one_graph else self.weights
+        call = method or functools.partial(compat.call_module, module)
+        with heads.watching(may_run_head), watching(unit_call.shown) as suspects:
+            return call(*args, **kwargs), suspects
 
     def _may_run_head(self, suspects: Collection[Weight]) -> bool:
         """True if this module may run the output projection or the loss.

@@ -1,10 +1,10 @@
-"""Finds the calls of a layer that may have written to a gathered weight through `.data`.
+"""Notices the calls of a layer that may have written to a gathered weight unseen.
 
 Note [Writes through data]
-Such a write leaves the version as it was, so only the values show it. They are compared only if the
-layer's code names `.data`. Often that code does not run, as PEFT's `unmerge` does not, so two kinds
-of call are let off. One is a single compiled graph, where every write changes the version unless a
-Triton kernel makes it. The other is an uncompiled call in which nothing asked for `.data`.
+A write through `.data`, or through a pointer, leaves the version as it was, so only the values show
+it. Comparing them costs time, so two kinds of call are let off. One is a single compiled graph,
+where every write changes the version unless a Triton kernel makes it. The other is an uncompiled
+call that asked for no such alias. To see that, it is given its weights as `Watched` tensors.
 
 A GPU compares without making the host wait (params/comparisons.py). The error then comes at the end
 of the backward, or of a forward that has none, and so before any optimizer's step.
@@ -12,49 +12,67 @@ of the backward, or of a forward that has none, and so before any optimizer's st
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator
-from types import CodeType
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-_DATA = inspect.getattr_static(torch.Tensor, "data")
+from fsdpc.runtime import compat
+from fsdpc.runtime.params.weight import Weight
+
+# These give an alias of a tensor's memory that does not share its version.
+_UNTRACKED = {
+    *(vars(Tensor.__base__)["data"].__get__, Tensor.data_ptr, Tensor.numpy, Tensor.__array__),
+    *(Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
+}
+# The weights of the running calls, by their storage, each with its call's set of suspects.
+_watching: dict[int | None, tuple[Weight, set[Weight]]] = {}
 
 
-class DataWatch(TorchFunctionMode):
-    saw_data = False
+class Watched(Tensor):
+    """A gathered weight, or a view of one. Any other result of an op on it is a plain tensor."""
 
+    @classmethod
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not torch.compiler.is_compiling() and getattr(func, "__self__", None) is _DATA:
-            self.saw_data = True
-        return func(*args, **kwargs or {})
+        if not all(each in (Watched, Tensor) for each in types):
+            return NotImplemented
+        with compat.no_torch_function():
+            result = func(*args, **kwargs or {})
+            if not torch.compiler.is_compiling():
+                _follow(func, args, result)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-def mentions_data(function: Any, owner: object, seen: set[CodeType]) -> bool:
-    """True if `function` names `.data`, itself or through functions and methods of its module."""
-    function = getattr(function, "func", function)
-    if not inspect.isroutine(function):
-        function, owner = getattr(type(function), "__call__", None), function  # noqa: B004
-    function = inspect.unwrap(function)
-    code = getattr(function, "__code__", None)
-    if code is None or code in seen or str(function.__module__).startswith("torch."):
-        return False
-    seen.add(code)
-    names, owner = set(_names(code)), getattr(function, "__self__", owner)
-    named = [function.__globals__.get(name, getattr(type(owner), name, None)) for name in names]
-    return "data" in names or any(
-        mentions_data(each, owner, seen)
-        for each in named
-        if inspect.isfunction(each) and each.__module__ == function.__module__
-    )
+compat.count_as_dense(Watched)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+@compat.untraced
+def _follow(func: Callable[..., Any], args: Any, result: Any) -> None:
+    if func in _UNTRACKED and (found := _watching.get(compat.storage_id(args[0]))):
+        found[1].add(found[0])
+    for each in result if type(result) is tuple else (result,):
+        if type(each) is Tensor and compat.storage_id(each) in _watching:
+            each.__class__ = Watched
+
+
+@contextlib.contextmanager
+def watching(shown: Mapping[Weight, Tensor]) -> Iterator[set[Weight]]:
+    """Yields a set, which gets the weights that may be written to unseen during the block."""
+    suspects, own = set[Weight](), dict[int | None, Tensor]()
+    for weight, tensor in shown.items():
+        if type(tensor) is Tensor and (storage := compat.storage_id(tensor)) not in _watching:
+            _watching[storage], own[storage] = (weight, suspects), tensor
+            tensor.__class__ = Watched
+    try:
+        yield suspects
+    finally:
+        for storage, tensor in own.items():
+            del _watching[storage]
+            tensor.__class__ = Tensor

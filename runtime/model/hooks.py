@@ -1,4 +1,4 @@
-"""Looks at a unit's hooks and code for what its boundary must do differently."""
+"""Looks at a unit's hooks for what its boundary must do differently."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.data_writes import mentions_data
 from fsdpc.runtime.model.units import Unit
 
 
@@ -19,7 +18,6 @@ class Hooks:
         self.seen: list[int] | None = None
         self.checkpoint: list[Any] = []  # the composable checkpoint's two hooks
         self.checkpoints_inside = False
-        self.mentions_data = False  # see Note [Writes through data]
 
     def refresh(self) -> None:
         if list(itertools.chain(*self.tables)) == self.seen:
@@ -29,11 +27,6 @@ class Hooks:
         self.seen = list(itertools.chain(*self.tables))
         hooks = [hook for table in self.tables for hook in table.values()]
         self.checkpoints_inside = any(map(compat.is_checkpoint_hook, hooks))
-        forwards = [(each.forward, each) for each in self.unit.owners]
-        self.mentions_data = any(
-            mentions_data(function, owner, set())
-            for function, owner in [*forwards, *((hook, None) for hook in hooks)]
-        )
 
     @contextlib.contextmanager
     def checkpointing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:

@@ -20,7 +20,8 @@ def adopt(param: DTensor, weight: Weight, owner: Owner) -> None:
     param.__class__ = ShardedTensor
     vars(param).pop("recipe", None)
     weight.bind(param)
-    weight.accumulator = None
+    weight.gradient.node = None
+    weight.replacements += 1
 
 
 def is_adopted(param: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.model import parameter
 from fsdpc.runtime.model.units import slots_of
-from fsdpc.runtime.params.collectives import retained_weight
+from fsdpc.runtime.params import exposed
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
@@ -35,8 +35,9 @@ def refresh_weights(params: ParamSet, group: Group, owner: Owner) -> None:
 
     The caller has turned `__torch_function__` off.
     """
-    params.hide(group)
     for weight in params.groups[group]:
+        if weight.copy is not None:
+            exposed.hide(weight.copy)
         table, name = weight.slots[0]
         param: Any = table.get(name)
         # `Module.to` keeps the object, and swaps in another tensor's class and attributes.
@@ -45,11 +46,11 @@ def refresh_weights(params: ParamSet, group: Group, owner: Owner) -> None:
                 raise RuntimeError(_ADDED_LATE.format(weight.name))
             parameter.adopt(param, weight, owner)
             params.reshard(group)
+            params.copies.drop([weight])
             pin(weight)
         elif param.requires_grad != weight.trainable or param.dtype != weight.dtype:
             weight.bind(param)
-        copies = weight.retained
-        if copies and not weight.is_current(retained_weight(weight), copies.stamps[weight]):
+        if weight.copy is not None and weight.copy.is_pinned and not weight.copy.is_current():
             params.reshard(group)
 
 

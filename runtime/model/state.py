@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,8 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm.agreement import OPEN
-from fsdpc.runtime.comm.channel import each_field
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
@@ -27,22 +23,18 @@ from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
 from fsdpc.runtime.execution.unit_call import read_unplanned
 from fsdpc.runtime.loss.heads import Heads, not_watching
-from fsdpc.runtime.model import materialise, memory, parameter, refresh
+from fsdpc.runtime.model import materialise, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
-from fsdpc.runtime.model.optimizers.early import may_gain
+from fsdpc.runtime.model.measurements import Measurements
+from fsdpc.runtime.model.optimizers import early
 from fsdpc.runtime.model.optimizers.footprint import outgrew
 from fsdpc.runtime.model.watch import registrations
-from fsdpc.runtime.params.collectives import unsharded_storages
 from fsdpc.runtime.params.group import Group
-from fsdpc.runtime.params.meshes import Link
 from fsdpc.runtime.params.param_set import ParamSet
-from fsdpc.runtime.params.rounded import is_worth_rounding
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.profiling.calibrate import LinkCosts, prepare_probes, typical_loads
-from fsdpc.runtime.profiling.coding import CodingCosts, measure_coding
 from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.reports import Report
-from fsdpc.runtime.profiling.trace import Resident, Size, Trace
+from fsdpc.runtime.profiling.trace import Baseline, Size, Trace
 
 _NOTHING = contextlib.nullcontext()
 
@@ -54,11 +46,11 @@ class Compiler(Protocol):
 
     def capturing(self) -> AbstractContextManager[None]: ...
 
-    def spare(self, resident: Resident, generating: bool) -> int: ...
+    def spare(self, baseline: Baseline, generating: bool) -> int: ...
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan: ...
+    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
 
-    def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None: ...
+    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None: ...
 
     def empty_loop(self) -> Program: ...
 
@@ -78,11 +70,12 @@ class ModelState:
     ) -> None:
         """Takes over the weights and boundaries of `inner`, the states of modules in `model`."""
         self.model, self.coordinator, self.peers = model, coordinator, coordinator.peers
-        self.params: ParamSet = ParamSet(coordinator.models_made, [each.params for each in inner])
+        parts = [each.params for each in inner]
+        self.params: ParamSet = ParamSet(coordinator.models_made, parts, coordinator.copies)
         self.id, self.weights = self.params.id, self.params.weights
         self.scheduler = Scheduler(self.params, coordinator, self)
         self.heads = Heads(coordinator)
-        coordinator.residents.clear()  # their plans left no room for this model
+        coordinator.copies.evict(coordinator.copies.held)  # their plans left no room for this model
         coordinator.peers.platform.buffers.set_room(0)
         weakref.finalize(self, coordinator.peers.platform.buffers.set_room, 0).atexit = False
         coordinator.models_made += 1
@@ -95,15 +88,11 @@ class ModelState:
         self.is_compiled = self.compiling = self.trained_compiled = False
         self.generating = False  # in a method such as `generate`, which the script has called
         self.maybe_empty: bool = any(each.maybe_empty for each in inner)
-        self.link_costs: dict[Link, LinkCosts] | None = None  # the main link's first
-        self.coding_costs: CodingCosts | None = None  # of the compiler's `gather_dtype`
         self.losses: dict[object, int] = {}
         self.optimizer_event: Any = None
-        self.optimizer_spans: dict[int, deque[tuple[Any, Any]]] = {}  # of the latest steps
-        self.twinned: int | None = None  # the id of the latest optimizer, if a twin took its step
         self.refreshed_in: weakref.ref[Any] | None = None  # a scope
         self.registrations = -1
-        self.warned: set[tuple[str, int]] = set()
+        self.measurements: Measurements = Measurements(self)
 
     def add_weight(self, weight: Weight, param: DTensor) -> None:
         self.coordinator.add_weight(weight)
@@ -143,10 +132,10 @@ class ModelState:
         if compat.in_backward():  # a checkpoint recomputes the module
             iteration = backward_iteration(self.params, self.coordinator)
             compiled |= self.trained_compiled
-            is_outermost = not iteration.unit_calls
+            is_outermost = not iteration.calls.stack
         elif iteration is None or iteration.phase is not Phase.FORWARD:
             return self._forward(boundary, args, kwargs, method)
-        elif is_outermost := not any(c.params is self.params for c in iteration.unit_calls):
+        elif is_outermost := not any(c.params is self.params for c in iteration.calls.stack):
             # The model is called by a loss function, or by another sharded model.
             args, kwargs = self.to_device((args, kwargs))
             if torch.is_grad_enabled():
@@ -173,13 +162,13 @@ class ModelState:
         size = Size.of((args, kwargs))
         what = f"a {getattr(method, '__name__', 'forward')} of {boundary.name!r}"
         with self.iteration(what, size) as (iteration, profile):
-            iteration.record(size, profile)
+            iteration.meter.start(size, profile)
             if iteration.cursor is not None:
                 iteration.cursor.next_microbatch()
             output = self.call(boundary, args, kwargs, method)
             iteration.reach_loss()
             nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}
-            iteration.has_graph = bool(nodes) or bool(iteration.tokens)
+            iteration.has_graph = bool(nodes) or bool(iteration.calls.tokens)
             for node in nodes:
                 # Starts the prefetch early, and brings in a rank whose backward needs no weight.
                 node.register_prehook(functools.partial(_reach_output, iteration))
@@ -235,52 +224,26 @@ class ModelState:
     # As a planner
 
     def calibrate(self) -> bool:
-        if self.link_costs is None and self.weights:
-            layers = [each.weights for each in self.boundaries] + [[w] for w in self.weights]
-            offloading = {weight.comms.link for weight in self.weights if weight.group.offloads}
-            probes = {
-                link: prepare_probes(link, size, link in offloading)
-                for link, size in typical_loads(layers).items()
-            }
-            if self.coordinator.agree(OPEN, {"what": "measuring the link"}) is not None:
-                channel = self.peers.channel
-                self.link_costs = {link: probe(channel) for link, probe in probes.items()}
-        if (code := self.compiler.gather_dtype) is not None and self.coding_costs is None:
-            own = list(measure_coding(list(filter(is_worth_rounding, self.weights)), code))
-            agreed = self.coordinator.agree(
-                OPEN, {"what": "timing the codes"}, own, each_field(max)
-            )
-            if agreed is None:
-                return False
-            self.coding_costs = CodingCosts(*agreed.detail)
-        return self.link_costs is not None
+        return self.measurements.calibrate(self.compiler.gather_dtype)
 
-    def resident(self, profiler: Profiler | None = None) -> Resident:
-        coordinator = self.coordinator
-        # What the script retains is counted only by a plan of the same model.
-        copies = unsharded_storages(retained=set(self.weights if profiler is not None else ()))
-        # Plans count these apart: unsharded copies, what other calls hold at their loss, a
-        # reduction that the script left in flight, and this call's activations.
-        waiting = [each for each in coordinator.at_loss if each.params is not self.params]
-        planned = max(sum(copies.values()), sum(each.holding() for each in waiting))
-        if (reduction := coordinator.gradients.in_flight) is not None:
-            planned += sum(weight.reduced_bytes for weight in reduction.bucket)
-        if profiler is not None:
-            planned += profiler.live_besides(copies)
-        return memory.measure(self, coordinator.models, self.peers.platform, planned)
+    def baseline(self, profiler: Profiler | None = None) -> Baseline:
+        return self.measurements.baseline(profiler)
+
+    def early_obstacle(self) -> str:
+        """Why the optimizer's step can gather nothing for the next call, if it cannot."""
+        return early.obstacle(self.params) or self.scheduler.early_obstacle
 
     def hiding_seconds(self) -> float:
-        spans = self.optimizer_spans.get(self.twinned or 0)
-        return self._typical_seconds(spans) if spans and may_gain(self.params) else 0.0
+        return 0.0 if self.early_obstacle() else self.measurements.optimizer_seconds(only_last=True)
 
     def spare(self, generating: bool) -> int:
-        return self.compiler.spare(self.resident(), generating)
+        return self.compiler.spare(self.baseline(), generating)
 
-    def plan(self, trace: Trace, resident: Resident, key: PlanKey, cause: str) -> RunnablePlan:
-        return self.compiler.plan(trace, resident, key, cause)
+    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan:
+        return self.compiler.plan(trace, baseline, key, cause)
 
-    def check(self, trace: Trace, resident: Resident, key: PlanKey) -> None:
-        self.compiler.check(trace, resident, key)
+    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
+        self.compiler.check(trace, baseline, key)
 
     def empty_loop(self) -> Program:
         return self.compiler.empty_loop()
@@ -297,10 +260,13 @@ class ModelState:
         if compat.in_backward():
             return torch.is_grad_enabled()
         iteration = self.coordinator.iteration
-        return iteration is not None and bool(iteration.unit_calls)
+        return iteration is not None and bool(iteration.calls.stack)
 
     def in_step(self) -> bool:
         return self.coordinator.iteration is not None
+
+    def meet(self, what: str) -> None:
+        self.coordinator.share(what)
 
     def read(self, weight: Weight) -> Tensor:
         self.refresh()
@@ -325,9 +291,8 @@ class ModelState:
                 )
 
     def reshard(self, *groups: Group) -> None:
-        self.params.reshard(*groups)
         for group in groups or self.params.groups:
-            self.coordinator.residents.drop(self.params.groups[group])
+            self.coordinator.copies.drop(self.params.groups[group])
 
     def drop_kept_weights(self) -> None:
         """Frees the weights kept for pending backwards, which will gather them again."""
@@ -339,28 +304,21 @@ class ModelState:
         self.scheduler.has_stepped = True
         self.drop_kept_weights()
         self.params.reshard()
-        if (residents := self.coordinator.residents).held:
-            residents.drop(weight for weight in weights if weight.trainable)
+        if (copies := self.coordinator.copies).held:
+            copies.drop(weight for weight in weights if weight.trainable)
             if self.scheduler.training is not None:
-                residents.make_room(*self.scheduler.training)
+                copies.make_room(*self.scheduler.training)
         self.peers.streams.synchronize("copy-in")  # it may be reading offloaded shards
         self.coordinator.gradients.check_complete(weights)
 
     def after_optimizer_step(self, optimizer: object, start: Any) -> None:
-        spans = self.optimizer_spans.setdefault(id(optimizer), deque(maxlen=4))
-        spans.append((start, self.peers.streams.mark()))
-        cache = self.scheduler.latest
-        if len(spans) == 1 and cache and outgrew(self.weights, cache.memory.optimizer):
+        is_first, cache = (
+            len(self.measurements.time_step(optimizer, start)) == 1,
+            self.scheduler.latest,
+        )
+        if is_first and cache and outgrew(self.weights, cache.memory.optimizer):
             for model in list(self.coordinator.models.values()):
                 model.measure_again()
-        if (tape := self.peers.streams.tape) is not None:
-            tape.marked.append(("compute", "optimizer", type(optimizer).__name__, *spans[-1]))
-
-    def optimizer_seconds(self) -> float:
-        return sum(map(self._typical_seconds, self.optimizer_spans.values()))
-
-    def _typical_seconds(self, spans: Iterable[tuple[Any, Any]]) -> float:
-        return statistics.median_low(self.peers.streams.seconds(*span) for span in spans)
 
 
 @compat.untraced

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, cast
 
 from torch import nn
@@ -30,20 +29,12 @@ def check_wrapper(owner: nn.Module, child: nn.Module | None) -> None:
         )
 
 
-def mark_unprepared(model: nn.Module) -> None:
-    """Sets a flag that raises our error when Accelerate is about to wrap `model` in DDP.
+def check_accelerate(accelerator: Any, model: nn.Module, evaluation_mode: bool) -> None:
+    """Raises if Accelerate is about to wrap a sharded model in DDP.
 
-    On GPUs Accelerate refuses DTensors before `check_wrapper` runs, but it reads this flag first.
+    On GPUs it refuses DTensors in its own words, before `check_wrapper` runs. TRL's constructors
+    prepare a reference model for evaluation, before `fsdpc.prepare` can run.
     """
-    vars(model).setdefault("_is_accelerate_prepared", _Unprepared())
-
-
-class _Unprepared:
-    def __bool__(self) -> bool:
-        frame: Any = inspect.currentframe()
-        caller = frame.f_back.f_locals
-        # TRL's constructors prepare a reference model for evaluation, before fsdpc.prepare can run.
-        is_training = caller.get("evaluation_mode") is False
-        if is_training and getattr(caller.get("self"), "use_distributed", False):
-            raise RuntimeError(f"This model is sharded by fsdpc, and Accelerate wants DDP. {_FIX}")
-        return False
+    wants_ddp = accelerator.use_distributed and not evaluation_mode
+    if wants_ddp and any(map(weight_of, model.parameters())):
+        raise RuntimeError(f"This model is sharded by fsdpc, and Accelerate wants DDP. {_FIX}")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,9 +17,43 @@ from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.comm.transport import Scales
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.hooked import Packing
-from fsdpc.runtime.params.weight import Copies, Stamp, Weight
+from fsdpc.runtime.params.weight import Copy, Weight
 
 Bucket = Sequence[Weight]
+
+
+class Transfer:
+    """The jobs that one collective has queued. It holds none of the collective's results."""
+
+    def __init__(self, kind: str, layer: str, comm: Communicator) -> None:
+        self.kind, self.layer, self.comm = kind, layer, comm
+        self.events: list[Event] = []
+
+    def queue(self, stream: str, kind: str, job: Job, on_link: bool) -> None:
+        layer, streams = self.layer, self.comm.streams
+        tape = streams.tape
+        taped = job if tape is None else lambda turn: job(tape.span(stream, kind, layer, turn))
+        with named(kind, layer), self.comm.waits.on(f"to start the {kind} of {layer!r}"):
+            self.events.append(streams.submit(stream, taped, self.events[-1:], on_link))
+
+    def wait(self) -> None:
+        if not self.events:
+            return
+        events, self.events = self.events, []
+        kind, layer, tape = self.kind, self.layer, self.comm.streams.tape
+        waiting = named(f"wait for {kind}", layer)
+        try:
+            with (
+                tape.span("compute", "wait", f"{kind} of {layer}", waiting) if tape else waiting,
+                self.comm.waits.on(f"for the {kind} of {layer!r}"),
+            ):
+                for event in events:
+                    event.wait()
+        except RuntimeError as error:
+            raise PeerFailed(
+                f"fsdpc waited for the {kind} of {layer!r}, which failed. "
+                f"Look for an earlier error on another rank. The backend said: {error}"
+            ) from error
 
 
 class Collective:
@@ -35,8 +68,9 @@ class Collective:
     def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy-out") -> None:
         self.bucket, self.stream, self.copy_stream = bucket, stream, copy_stream
         self.group, self.comms = bucket[0].group, bucket[0].comms
-        self.streams, self.device = self.comms.comm.streams, self.comms.comm.device
-        self.events: list[Event] = []
+        self.device = self.comms.comm.device
+        self.transfer = Transfer(self.kind, bucket[0].layer, self.comms.comm)
+        self.wait = self.transfer.wait
         self.launched = False
 
     def start(self) -> Self:
@@ -55,7 +89,7 @@ class Collective:
         entered: list[bool] = []
         on_link = self.comm is None or not self.comm.own_queue
         try:
-            self._queue(self.stream, self.kind, lambda t: job(_Noting(t, entered)), on_link)
+            self.transfer.queue(self.stream, self.kind, lambda t: job(_Noting(t, entered)), on_link)
             entered.append(True)
         finally:
             self.launched = bool(entered)
@@ -66,34 +100,7 @@ class Collective:
                 for target, source in zip(targets, sources, strict=True):
                     target.copy_(source, non_blocking=True)
 
-        self._queue(self.copy_stream, "copy", job, on_link=False)
-
-    def _queue(self, stream: str, kind: str, job: Job, on_link: bool) -> None:
-        layer, tape = self.bucket[0].layer, self.streams.tape
-        taped = job if tape is None else lambda turn: job(tape.span(stream, kind, layer, turn))
-        with named(kind, layer), self.comms.comm.waits.on(f"to start the {kind} of {layer!r}"):
-            self.events.append(self.streams.submit(stream, taped, self.events[-1:], on_link))
-
-    def wait(self) -> None:
-        events, self.events = self.events, []
-        if not events:
-            return
-        layer, tape = self.bucket[0].layer, self.streams.tape
-        waiting = named(f"wait for {self.kind}", layer)
-        try:
-            with (
-                tape.span("compute", "wait", f"{self.kind} of {layer}", waiting)
-                if tape
-                else waiting,
-                self.comms.comm.waits.on(f"for the {self.kind} of {layer!r}"),
-            ):
-                for event in events:
-                    event.wait()
-        except RuntimeError as error:
-            raise PeerFailed(
-                f"fsdpc waited for the {self.kind} of {self.bucket[0].layer!r}, which failed. "
-                f"Look for an earlier error on another rank. The backend said: {error}"
-            ) from error
+        self.transfer.queue(self.copy_stream, "copy", job, on_link=False)
 
 
 class _Noting:
@@ -114,123 +121,101 @@ class _Noting:
 
 
 class Gather(Collective):
-    """Owns a bucket's unsharded weights, from `start` until `release`."""
+    """Owns a bucket's unsharded copies, from `start` until `release`."""
 
     kind = "all-gather"
     dtype: torch.dtype | None = None  # in place of the one that the weights compute in
 
     def __init__(self, bucket: Bucket, stream: str, copy_stream: str = "copy-in") -> None:
         super().__init__(bucket, stream, copy_stream)
-        self.tensors: dict[Weight, Tensor] = {}
-        self.stamps: dict[Weight, Stamp] = {}  # see Note [Stale copies]
+        self.copies: dict[Weight, Copy] = {}
         # Kept for a second try after running out of memory, since a hook may communicate.
         self.packed: dict[Weight, tuple[list[Tensor], Packing]] = {}
-        _gathers.add(self)
 
     def prepare_and_submit(self) -> None:
         comm, bucket = self.comms.gather_comm, self.bucket
-        with compat.no_torch_function():
-            self.stamps = {weight: weight.stamp() for weight in bucket}
         hooked = [w for w in bucket if isinstance(w, HookedWeight) and self.dtype is None]
-        bucket = [weight for weight in bucket if weight not in hooked]
+        if hooked:
+            bucket = [weight for weight in bucket if weight not in hooked]
         shards = [weight.shard() for weight in bucket]
-        dtype, device = self.dtype or self.bucket[0].gather_dtype, self.device
-        rows = [comm.platform.buffers.empty((comm.size, w.width), dtype) for w in bucket]
-        rebuilt = [w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)]
+        dtype, empty = self.dtype or self.bucket[0].gather_dtype, comm.platform.buffers.empty
+        rows = [empty((comm.size, weight.width), dtype) for weight in bucket]
+        rebuilt = {w: w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)}
         buffers: dict[Weight, Tensor] = {w: w.new_buffer(self._pack(w)) for w in hooked}
         if self.group.offloads and shards:
-            on_host, shards = shards, [torch.empty_like(s, device=device) for s in shards]
+            on_host, shards = shards, [torch.empty_like(s, device=self.device) for s in shards]
             self.copy(shards, on_host)
         for weight, (sent, packing) in self.packed.items():
             shards, rows = shards + sent, rows + packing.rows(buffers[weight])
-        transfer = comm.transport.gather(shards, rows)
-        finishers = [finish for _, finish in rebuilt if finish is not None]
+            rebuilt[weight] = buffers[weight].data, None
+        send = self.sending(shards, rows)
+        finishers = [finish for _, finish in rebuilt.values() if finish is not None]
 
         def job(turn: Turn) -> None:
-            transfer(turn)
+            send(turn)
             for finish in finishers:
                 finish()
 
-        self.tensors = {w: tensor for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
-        self.tensors |= {weight: buffer.data for weight, buffer in buffers.items()}  # as rebuilt
-        self.submit(job)
+        with compat.no_torch_function():
+            self.copies = {w: Copy(w, each[0], self.transfer) for w, each in rebuilt.items()}
+        self.submit(job if finishers else send)
         self.packed = {}
+
+    def sending(self, shards: list[Tensor], rows: list[Tensor]) -> Job:
+        """The job that fills `rows` from all ranks' `shards`."""
+        return self.comms.gather_comm.transport.gather(shards, rows)
 
     def _pack(self, weight: HookedWeight) -> Packing:
         if weight not in self.packed:
             self.packed[weight] = weight.pack()
         return self.packed[weight][1]
 
-    def copies(self) -> dict[Weight, Copies]:
-        """Waits for the gather, and maps each weight to the gather that holds its copy."""
+    def arrived(self) -> Mapping[Weight, Copy]:
         self.wait()
-        return dict.fromkeys(self.tensors, self)
+        return self.copies
 
-    def narrow(self) -> list[Tensor]:
-        """Returns this rank's slice of each weight, for resharding to fewer ranks."""
-        comm = self.comms.inner_comm
+    def narrow(self) -> list[Copy]:
+        """Returns this rank's slice of each copy, for resharding to fewer ranks."""
+        comm, parts = self.comms.inner_comm, []
         assert comm is not None
-        flats = [self.tensors[weight].reshape(-1) for weight in self.bucket]
-        widths = [-(-len(flat) // comm.size) for flat in flats]
-        return [
-            flat[comm.rank * width : (comm.rank + 1) * width].clone()
-            for flat, width in zip(flats, widths, strict=True)
-        ]
+        for weight, copy in self.arrived().items():
+            width = -(-copy.tensor.numel() // comm.size)
+            part = copy.tensor.reshape(-1)[comm.rank * width : (comm.rank + 1) * width]
+            parts.append(Copy(weight, part.clone(), self.transfer, copy))
+        return parts
 
-    def start_from(self, parts: list[Tensor], stamps: dict[Weight, Stamp]) -> None:
-        """Starts to gather the slices that `narrow` returned, among the smaller group of ranks.
-        `stamps` are those of the gather that the slices were cut from.
-        """
-        comm = self.comms.inner_comm
+    def start_from(self, parts: list[Copy]) -> None:
+        """Starts to gather the slices that `narrow` returned, among the smaller group of ranks."""
+        comm, gathered = self.comms.inner_comm, []
         assert comm is not None
         if self.launched:
             return
-        self.stamps = stamps
-        gathered = [
-            part.new_empty(comm.size, -(-w.shape.numel() // comm.size))
-            for w, part in zip(self.bucket, parts, strict=True)
-        ]
-        self.tensors = {
-            weight: unsharded.view(-1)[: weight.shape.numel()].view(weight.shape).data
-            for weight, unsharded in zip(self.bucket, gathered, strict=True)
-        }
-        self.submit(comm.transport.gather(parts, gathered))
-
-    def start_retained(self) -> None:
-        """Takes the weights that `retain` left, with no collective."""
-        for weight in self.bucket:
-            # A write to the shard may have dropped it. It is then requested where it is read.
-            if (earlier := weight.retained) is not None:
-                self.tensors[weight] = retained_weight(weight)
-                self.stamps[weight] = earlier.stamps[weight]
-
-    def retain(self) -> None:
-        for weight in self.tensors:
-            weight.retained = self
+        for part in parts:
+            weight, count = part.weight, part.weight.shape.numel()
+            gathered.append(rows := part.tensor.new_empty(comm.size, -(-count // comm.size)))
+            unsharded = rows.view(-1)[:count].view(weight.shape).data
+            self.copies[weight] = Copy(weight, unsharded, self.transfer, part)
+        self.submit(comm.transport.gather([part.tensor for part in parts], gathered))
 
     def release(self) -> None:
         self.wait()
-        self.tensors = {}
+        self.copies = {}
 
 
-# Every unsharded copy belongs to a gather, whoever keeps it and for however long.
-_gathers: weakref.WeakSet[Gather] = weakref.WeakSet()
+class Reuse(Gather):
+    """A program's gather whose copies are in the table. It sends nothing, and holds nothing.
 
-
-def unsharded_storages(retained: Container[Weight]) -> dict[int, int]:
-    """The bytes of the unsharded copies in this process, by the id of their storage.
-
-    Of the copies that the script retains, only those of the weights in `retained` are there.
+    A copy that the table has dropped meanwhile is requested where it is read.
     """
-    copies = [each for gather in list(_gathers) for each in gather.tensors.items()]
-    storages = [copy.untyped_storage() for w, copy in copies if not w.retained or w in retained]
-    return {compat.id_of_storage(each): each.nbytes() for each in storages}
 
+    def prepare_and_submit(self) -> None:
+        pass
 
-def retained_weight(weight: Weight) -> Tensor:
-    assert weight.retained is not None
-    weight.retained.wait()
-    return weight.retained.tensors[weight]
+    def arrived(self) -> Mapping[Weight, Copy]:
+        found = {weight: weight.copy for weight in self.bucket if weight.copy is not None}
+        for copy in found.values():
+            copy.arrival.wait()
+        return found
 
 
 class Reduction(Collective):
@@ -259,7 +244,7 @@ class Reduction(Collective):
         hops = [out, *([torch.empty_like(out, dtype=dtype)] if dtype != out.dtype else []), on_host]
         self.submit(job)
         self.copy(hops[1:], hops[:-1])
-        self.result, self.copied_out = on_host, self.events[-1]
+        self.result, self.copied_out = on_host, self.transfer.events[-1]
 
     def finish(self, into_grad: bool) -> None:
         """Hands the result to the weights. For an offloaded one, the host waits."""
@@ -272,9 +257,9 @@ class Reduction(Collective):
         start = 0
         for weight in self.bucket:
             if self.is_last:
-                weight.add_reduced(result, start, into_grad)
+                weight.gradient.add_reduced(result, start, weight.param, into_grad)
             else:
-                weight.add_partial(result[start : start + weight.width])
+                weight.gradient.add_partial(result[start : start + weight.width])
             start += weight.width
 
 
@@ -282,14 +267,13 @@ class Reduce(Reduction):
     """Averages the local gradients that a bucket has accumulated, or zeros in their place."""
 
     kind = "reduce-scatter"
-    sends_zeros = False  # if set, the local gradients stay for a later reduction
 
     def prepare_and_submit(self) -> None:
         group, out = self.group, self.new_output()
         comm = self.comm = self.comms.reduce_comm
         is_last = self.is_last = self.comms.replica_comm is None
         scales = self.scales(out.dtype)
-        gradients = [weight.outgoing(self.sends_zeros) for weight in self.bucket]
+        gradients = [w.gradient.outgoing(self.device, w.compute_dtype) for w in self.bucket]
         transfer = comm.transport.reduce(
             gradients, out, scales if is_last else scales._replace(after=1.0)
         )
@@ -300,8 +284,8 @@ class Reduce(Reduction):
                 group.run_hook(out)
 
         self.submit_into(out, job)
-        for weight in () if self.sends_zeros else self.bucket:
-            weight.gradient = None
+        for weight in self.bucket:
+            weight.gradient.local = None
 
 
 class AllReduce(Reduction):
@@ -314,9 +298,8 @@ class AllReduce(Reduction):
         comm = self.comm = self.comms.replica_comm
         assert comm is not None
         parts = out.split_with_sizes([weight.width for weight in bucket])
-        found = [
-            (p, w.partial) for p, w in zip(parts, bucket, strict=True) if w.partial is not None
-        ]
+        pairs = zip(parts, (weight.gradient.partial for weight in bucket), strict=True)
+        found = [(part, partial) for part, partial in pairs if partial is not None]
         if found:
             compat.copy_each([part for part, _ in found], [partial for _, partial in found])
         scale = self.scales(out.dtype).after
@@ -330,7 +313,7 @@ class AllReduce(Reduction):
 
         self.submit_into(out, job)
         for weight in bucket:
-            weight.partial = None
+            weight.gradient.partial = None
 
 
 def into_buckets(weights: Sequence[Weight]) -> list[list[Weight]]:

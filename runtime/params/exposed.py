@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
+from fsdpc.runtime.params.weight import Copy, Weight
 
-_GRAD: Any = Tensor.grad
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
 
@@ -31,8 +33,8 @@ class ExposedParameter(nn.Parameter):
         """`deposit` takes each unsharded gradient that autograd brings."""
 
         def hand_over(exposed: Tensor) -> None:
-            gradient = _GRAD.__get__(exposed)
-            _GRAD.__set__(exposed, None)
+            gradient = compat.grad_of(exposed)
+            compat.set_grad(exposed, None)
             deposit(gradient)
 
         # A frozen weight gets the hook too, because the script may unfreeze it.
@@ -85,15 +87,40 @@ class ExposedParameter(nn.Parameter):
         return nn.Parameter(self.data, self.requires_grad)
 
 
-def presented(exposed: Tensor, unsharded: Tensor, layout: ShardLayout) -> Tensor:
-    """Returns the weight as the type that its module expects. Its gradient flows to `exposed`."""
-    if layout.is_plain:
-        return exposed
-    with torch.enable_grad():
-        shown = compat.pose_as_parameter(_Present.apply(exposed, unsharded, layout))
-    if type(shown) is DTensor:
-        shown.__class__, vars(shown)["sharded"] = _ExposedDTensor, vars(exposed)["sharded"]
-    return shown
+def expose(unsharded: Copy, deposit: Callable[[Weight, Tensor], None]) -> None:
+    """Puts a copy on its modules, until `hide`. `deposit` takes its gradients."""
+    unsharded.arrival.wait()
+    weight = unsharded.weight
+    values = shaped = unsharded.tensor.data
+    if isinstance(weight, HookedWeight):  # its bytes can take no gradient
+        shaped = values.new_zeros((), dtype=weight.compute_dtype).expand(weight.shape)
+    take = functools.partial(deposit, weight)
+    shown = unsharded.exposed = ExposedParameter.of(weight.param, shaped, take)
+    if not weight.layout.is_plain:
+        with torch.enable_grad():
+            shown = compat.pose_as_parameter(_Present.apply(shown, values, weight.layout))
+        if type(shown) is DTensor:
+            shown.__class__, vars(shown)["sharded"] = _ExposedDTensor, weight.param
+    weight.register(shown)
+
+
+def hide(unsharded: Copy) -> None:
+    """Puts the shard back on the modules, with whatever the script wrote to the copy."""
+    weight, edited, unsharded.exposed = unsharded.weight, unsharded.exposed, None
+    if edited is None:
+        return
+    weight.register(weight.param)
+    if isinstance(weight, HookedWeight):
+        edited = unsharded.tensor
+    with compat.no_torch_function():
+        if unsharded.stamp != weight.stamp():
+            if compat.version(edited):
+                raise RuntimeError(
+                    f"{weight.name} was changed both while unsharded and through its shard, so "
+                    "one edit is lost. Call reshard() between the two."
+                )
+        elif compat.version(edited) or any(weight.differences(edited)):
+            weight.take_edits(edited)
 
 
 class _ExposedDTensor(DTensor):

@@ -30,6 +30,14 @@ def check_write(grad: Tensor, op: str, covers_all: bool) -> None:
     vars(grad)["held"] = _ZEROED
 
 
+def _check_dense(weight: Weight, gradient: Tensor) -> None:
+    if gradient.is_sparse:
+        raise RuntimeError(
+            f"{weight.name} got a sparse gradient, which fsdpc cannot shard. "
+            "Build its module with sparse=False."
+        )
+
+
 # An offloaded bucket may have this many results on the host before the oldest is added up.
 _MOST_COPIES_OUT = 2
 
@@ -45,6 +53,7 @@ class ScopeState:
     no_sync: bool = False
     selective: bool = False  # the backward is `autograd.grad`, or `backward(inputs=...)`
     postpones: bool = False  # another backward follows, so one reduction may stay in flight
+    reduces_at_close: bool = False  # reductions that no program offers wait for the scope's end
 
 
 class Gradients:
@@ -65,22 +74,25 @@ class Gradients:
         if sync:
             self.scope.due.update((w, None) for w in self.used if w.model == model and w.group.sync)
 
-    def add(self, weight: Weight, gradient: Tensor | None, sync: bool) -> None:
+    def add(self, weights: Sequence[Weight], grads: Sequence[Tensor | None], sync: bool) -> None:
         self.scope.touched = True
-        is_used = gradient is not None or weight.group.zeros_for_unused
-        if is_used and self.use(weight) and gradient is not None:
-            weight.add_gradient(gradient)
-        if sync and weight.group.sync:
-            self.scope.due[weight] = None
+        with compat.no_torch_function():
+            for weight, gradient in zip(weights, grads, strict=True):
+                is_used = gradient is not None or weight.group.zeros_for_unused
+                if is_used and self.use(weight) and gradient is not None:
+                    _check_dense(weight, gradient)
+                    weight.gradient.add(gradient)
+                if sync and weight.group.sync:
+                    self.scope.due[weight] = None
 
     def use(self, weight: Weight) -> bool:
         """Marks `weight` as used if it requires a gradient, and returns whether it does.
 
-        As in autograd, a weight that was frozen after its forward gets no gradient.
+        As in autograd, a weight that was frozen after its forward gets no gradient. The caller
+        has turned `__torch_function__` off.
         """
-        with compat.no_torch_function():
-            if trains := weight.param.requires_grad:
-                self.used[weight], self.scope.touched = None, True
+        if trains := weight.param.requires_grad:
+            self.used[weight], self.scope.touched = None, True
         return trains
 
     def receive(self, reduction: Reduction | None) -> None:
@@ -111,10 +123,10 @@ class Gradients:
     def unreduced(self) -> list[list[Weight]]:
         """Weights whose local gradient is due, and that no collective has taken, by layer."""
         for weight in self.used:
-            weight.catch_up()  # if this rank has left the program that deferred them
+            weight.gradient.run_deferred()  # if this rank has left the program that deferred them
         layers: dict[str, list[Weight]] = {}
         for weight in self.scope.due:
-            if weight.gradient is not None:
+            if weight.gradient.local is not None:
                 layers.setdefault(weight.layer, []).append(weight)
         return [sorted(weights, key=lambda weight: weight.id) for weights in layers.values()]
 
@@ -122,12 +134,12 @@ class Gradients:
         """Two hex bitmasks by weight id: the weights that this rank used, and those of them whose
         local gradient it has not sent.
         """
-        unsent = [weight for weight in self.used if weight.gradient is not None]
+        unsent = [weight for weight in self.used if weight.gradient.local is not None]
         return [f"{sum(1 << weight.id for weight in each):x}" for each in (self.used, unsent)]
 
     def partial(self) -> list[Weight]:
         """The weights whose gradients are reduce-scattered, and await HSDP's all-reduce."""
-        found = [w for w in self.arrived if w.partial is not None and w.group.all_reduce]
+        found = [w for w in self.arrived if w.gradient.partial is not None and w.group.all_reduce]
         return sorted(found, key=lambda weight: weight.id)
 
     def complete(self, flags: Sequence[str], everyone: Iterable[Weight]) -> list[Weight]:
@@ -141,23 +153,23 @@ class Gradients:
         self.pending = {w: None for w in everyone if unsent >> w.id & 1} if unsent else {}
         for weight in self.arrived:
             if not used >> weight.id & 1:
-                weight.reduced = None
+                weight.gradient.reduced = None
         later = {*self.pending, *(self.in_flight.bucket if self.in_flight else ())}
-        return [w for w in self.arrived if w.partial is None and w not in later]
+        return [w for w in self.arrived if w.gradient.partial is None and w not in later]
 
     def deliver(self, weights: list[Weight]) -> None:
         hooked = []
         with compat.no_torch_function(), torch.no_grad():
             for weight in weights:
-                param, reduced = weight.param, weight.take_reduced()
+                param, reduced = weight.param, weight.gradient.take_reduced(weight.param)
                 if reduced is None or self.scope.selective:
                     continue
                 if param.requires_grad and compat.has_gradient_hooks(param):
                     hooked.append((param, reduced))
-                elif param.grad is None:
-                    param.grad = reduced
+                elif (grad := compat.grad_of(param)) is None:
+                    compat.set_grad(param, reduced)
                 else:
-                    compat.local(param.grad).add_(compat.local(reduced))
+                    compat.local(grad).add_(compat.local(reduced))
             self.forget(weights)
             in_flight = self.in_flight.bucket if self.in_flight else ()
             for weight in (*(self.pending if self.scope.no_sync else ()), *in_flight):
@@ -167,7 +179,9 @@ class Gradients:
 
     def hold_unsent(self) -> None:
         """Allocates what `deliver` will need, while the other ranks can still hear of a failure."""
-        unsent = [w for w in self.used if w.gradient is not None] if self.scope.no_sync else []
+        unsent = (
+            [w for w in self.used if w.gradient.local is not None] if self.scope.no_sync else []
+        )
         with compat.no_torch_function(), torch.no_grad():
             for weight in (*unsent, *(self.in_flight.bucket if self.in_flight else ())):
                 self._hold(weight)
@@ -210,7 +224,7 @@ class Gradients:
         for weight in weights:
             if self.in_flight is not None and weight in self.in_flight.bucket:
                 self.in_flight = None
-            weight.forget_gradients()
+            weight.gradient.clear()
             for table in (self.used, self.scope.due, self.arrived, self.pending):
                 table.pop(weight, None)
             if (grad := self.held.pop(weight, None)) is not None:

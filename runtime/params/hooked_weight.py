@@ -76,7 +76,7 @@ class HookedWeight(Weight):
     def can_compare(self, unsharded: Tensor) -> bool:
         return self.layout.packings[unsharded.untyped_storage()].sources is not None
 
-    def differences(self, unsharded: Tensor) -> list[Tensor]:
+    def differences(self, unsharded: Tensor, code: torch.dtype | None = None) -> list[Tensor]:
         """Returns device flags, of which one is set if the copy differs from the shard.
 
         Tensors that the hook computed are assumed to match, because a rank cannot rerun it alone.

@@ -3,8 +3,7 @@
 Note [Optimizer steps]
 A step changes only this rank's shards, so ranks that step apart gather a mix of old and new ones.
 A digest of the steps travels where a scope closes. That exchange is blocking anyway, and no result
-has left the scope yet. In the opening it would spoil the predictions of a loop that steps only
-after every few forwards.
+has left the scope yet.
 """
 
 from __future__ import annotations

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
-
-from fsdpc.runtime import compat
-from fsdpc.runtime.params.exposed import ExposedParameter, presented
+from fsdpc.runtime.params.copies import Copies
 from fsdpc.runtime.params.group import Group, Settings
-from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.partitioned import PartitionedLayout
 from fsdpc.runtime.params.weight import Weight
 
 
 class ParamSet:
-    def __init__(self, number: int, inner: Sequence[ParamSet]) -> None:
+    def __init__(self, number: int, inner: Sequence[ParamSet], copies: Copies) -> None:
         """Starts with the weights of the `inner` sets, which are not used again."""
         self.id = number  # the same on every rank
+        self.copies = copies
         self.weights: list[Weight] = [weight for each in inner for weight in each.weights]
         self.groups: dict[Group, list[Weight]] = {
             group: members for each in inner for group, members in each.groups.items()
@@ -59,7 +55,7 @@ class ParamSet:
 
     def constraints(self) -> Settings:
         found = (
-            (group.name, group.constraints(bool(members) and all(w.retained for w in members)))
+            (group.name, group.constraints(bool(members) and all(w.is_pinned for w in members)))
             for group, members in self.groups.items()
             if group.by_hand
         )
@@ -73,30 +69,6 @@ class ParamSet:
             self.summarised = state, (sum(trainable for trainable, _ in state), digest)
         return self.summarised[1]
 
-    def retained_digest(self) -> int:
-        """A digest of which weights are retained unsharded between calls, or 0 if none is."""
-        ids = [weight.id for weight in self.weights if weight.retained is not None]
-        return zlib.crc32(repr(ids).encode()) if ids else 0
-
-    def expose(
-        self, gathered: dict[Weight, Tensor], deposit: Callable[[Weight, Tensor], None]
-    ) -> None:
-        """Puts unsharded weights on the modules, until `hide`. `deposit` takes their gradients."""
-        for weight, unsharded in gathered.items():
-            take = functools.partial(deposit, weight)
-            values = shaped = unsharded.data
-            if isinstance(weight, HookedWeight):  # its bytes can take no gradient
-                shaped = values.new_zeros((), dtype=weight.compute_dtype).expand(weight.shape)
-            weight.exposed = ExposedParameter.of(weight.param, shaped, take)
-            weight.register(presented(weight.exposed, values, weight.layout))
-
-    def hide(self, group: Group) -> None:
-        for weight in self.groups[group]:
-            if (exposed := weight.exposed) is not None:
-                weight.exposed = None
-                weight.register(weight.param)
-                _keep_edits(weight, exposed)
-
     def end_call(self) -> None:
         """Frees what `unshard()` gathered, unless its group stays unsharded after backward."""
         for group in self.groups:
@@ -104,25 +76,7 @@ class ParamSet:
                 self.reshard(group)
 
     def reshard(self, *groups: Group) -> None:
-        """Frees what stays unsharded between calls, in these groups or else in all."""
+        """Frees what the script has kept unsharded, in these groups or else in all."""
         for group in groups or self.groups:
             if group.by_hand:
-                self.hide(group)
-                for weight in self.groups[group]:
-                    weight.retained = None
-
-
-def _keep_edits(weight: Weight, exposed: Tensor) -> None:
-    """What the script wrote to an unsharded weight goes to the shard."""
-    assert weight.retained is not None
-    if isinstance(weight, HookedWeight):
-        exposed = weight.retained.tensors[weight]
-    with compat.no_torch_function():
-        if weight.retained.stamps[weight][0] != compat.dtensor_version(weight.param):
-            if compat.version(exposed):
-                raise RuntimeError(
-                    f"{weight.name} was changed both while unsharded and through its shard, so "
-                    "one edit is lost. Call reshard() between the two."
-                )
-        elif compat.version(exposed) or not weight.matches(exposed):
-            weight.take_edits(exposed)
+                self.copies.drop([weight for weight in self.groups[group] if weight.is_pinned])

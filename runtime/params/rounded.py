@@ -2,7 +2,7 @@
 
 Note [Rounded gathers]
 A program names the weights that it rounds, and all of its gathers of those send codes. Every other
-gather is exact, so a copy that is retained, resident or written back is never a rounded one.
+gather is exact, so a copy that stays in the table, or is written back, is never a rounded one.
 
 A forward's backward must see the same values, also where it leaves the program or follows another.
 So an iteration keeps the rounding that it began with. It rounds an exact copy by itself, and it
@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm.streams import Turn
+from fsdpc.runtime.comm.streams import Job, Turn
 from fsdpc.runtime.params import codes
 from fsdpc.runtime.params.collectives import Bucket, Gather
 from fsdpc.runtime.params.layouts.plain import PlainLayout
-from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.params.weight import Copy, Weight
 
 Rounding = Mapping[Weight, torch.dtype]  # the dtype of each rounded weight's codes
 EXACT: Rounding = {}
@@ -67,38 +67,30 @@ class RoundedGather(Gather):
         self.rounding = rounding
 
     def prepare_and_submit(self) -> None:
-        comm, bucket, device = self.comms.gather_comm, self.bucket, self.device
-        with compat.no_torch_function():
-            self.stamps = {weight: weight.stamp() for weight in bucket}
-        shards, dtype = [weight.shard() for weight in bucket], bucket[0].gather_dtype
-        rows = [comm.platform.buffers.empty((comm.size, w.width), dtype) for w in bucket]
-        rebuilt = [w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)]
-        if self.group.offloads:
-            on_host, shards = shards, [torch.empty_like(each, device=device) for each in shards]
-            self.copy(shards, on_host)
+        super().prepare_and_submit()
+        for weight, copy in self.copies.items():
+            copy.code = self.rounding.get(weight)
+
+    def sending(self, shards: list[Tensor], rows: list[Tensor]) -> Job:
         by_code: dict[torch.dtype | None, tuple[list[Tensor], list[Tensor]]] = {}
-        for weight, shard, row in zip(bucket, shards, rows, strict=True):
+        for weight, shard, row in zip(self.bucket, shards, rows, strict=True):
             own, gathered = by_code.setdefault(self.rounding.get(weight), ([], []))
             own.append(shard)
             gathered.append(row)
         own, gathered = by_code.get(None, ([], []))
         parcels = [codes.Parcel(*each, code) for code, each in by_code.items() if code is not None]
-        transfer = comm.transport.gather(
+        send = super().sending(
             own + [each.sent for each in parcels], gathered + [each.received for each in parcels]
         )
-        finishers = [each.decode for each in parcels] + [f for _, f in rebuilt if f is not None]
 
         def job(turn: Turn) -> None:
             for parcel in parcels:
                 parcel.encode()
-            transfer(turn)
-            for finish in finishers:
-                finish()
+            send(turn)
+            for parcel in parcels:
+                parcel.decode()
 
-        self.tensors = {w: tensor for w, (tensor, _) in zip(bucket, rebuilt, strict=True)}
-        for weight in self.rounding.keys() & bucket:
-            weight.rounded_copies[self.tensors[weight].untyped_storage()] = self.rounding[weight]
-        self.submit(job)
+        return job
 
 
 def new_gather(bucket: Bucket, rounding: Rounding, **streams: str) -> Gather:
@@ -107,29 +99,31 @@ def new_gather(bucket: Bucket, rounding: Rounding, **streams: str) -> Gather:
     return Gather(bucket, **streams)
 
 
-def usable(copies: dict[Weight, Tensor], rounding: Rounding) -> dict[Weight, Tensor]:
+def usable(copies: dict[Weight, Copy], rounding: Rounding) -> dict[Weight, Copy]:
     """The copies that already have this rounding, or are exact and so can be rounded locally."""
-    return {w: each for w, each in copies.items() if w.code_of(each) in (None, rounding.get(w))}
+    return {w: copy for w, copy in copies.items() if copy.code in (None, rounding.get(w))}
 
 
-def with_rounding(copies: dict[Weight, Tensor], rounding: Rounding) -> dict[Weight, Tensor]:
+def with_rounding(copies: dict[Weight, Copy], rounding: Rounding) -> dict[Weight, Copy]:
     """Applies `rounding` to copies that `usable` has accepted.
 
-    An exact copy is rounded into a new tensor, because other code may hold the original.
+    An exact copy is rounded into a new one, because other code may hold the original.
     """
     return {
-        w: _rounded(w, each, rounding[w]) if w in rounding and w.code_of(each) is None else each
-        for w, each in copies.items()
+        w: _rounded(copy, rounding[w]) if w in rounding and copy.code is None else copy
+        for w, copy in copies.items()
     }
 
 
-def _rounded(weight: Weight, exact: Tensor, code: torch.dtype) -> Tensor:
+def _rounded(exact: Copy, code: torch.dtype) -> Copy:
+    weight, source = exact.weight, exact.tensor
     with torch.no_grad(), compat.no_dispatch_modes():
-        rows, source = exact.new_zeros(weight.comm.size, weight.width), exact.detach()
-        source = weight.layout.gradient_rows(source)
+        rows = source.new_zeros(weight.comm.size, weight.width)
+        source = weight.layout.gradient_rows(source.detach())
         rows.view(-1)[: source.numel()].view(source.shape).copy_(source)
         unsharded, finish = weight.layout.rebuild(rows.copy_(codes.round_rows(rows, code)))
         if finish is not None:
             finish()
-        weight.rounded_copies[unsharded.untyped_storage()] = code
-        return unsharded.data
+    rounded = Copy(weight, unsharded.data, exact.arrival, exact)
+    rounded.code = code
+    return rounded

@@ -6,14 +6,14 @@ import operator
 from typing import Any, NamedTuple
 
 from fsdpc.runtime.comm.channel import each_field, each_key, optional
-from fsdpc.runtime.profiling.trace import Resident, Trace
+from fsdpc.runtime.profiling.trace import Baseline, Trace
 
 
 class Report(NamedTuple):
     """Plain data. Reports merge on their way, so a rank receives one, however many were made."""
 
     trace: Any = None  # as JSON
-    memory: Any = None  # a `Resident`, if the trace was profiled
+    memory: Any = None  # a `Baseline`, if the trace was profiled
     profiles: int = 0
     compiled: bool = False  # which spoiled the profile's times
     seconds: dict[str, float] | None = None  # of each site, over several steps
@@ -27,8 +27,8 @@ def _join_traces(a: Any, b: Any) -> Any:
     return Trace.from_json(a).join(Trace.from_json(b)).to_json()
 
 
-def _worst_memory(a: Any, b: Any) -> Resident:
-    return Resident(*a).worst(Resident(*b))
+def _worst_memory(a: Any, b: Any) -> Baseline:
+    return Baseline(*a).worst(Baseline(*b))
 
 
 # For tables of reports, by the name of their plan cache.

@@ -41,8 +41,8 @@ class Size(NamedTuple):
         return Size(*map(max, self, other))
 
 
-class Resident(NamedTuple):
-    """Bytes on one rank."""
+class Baseline(NamedTuple):
+    """What one rank holds between its calls, and what it may fill, in bytes."""
 
     usable: int = 0  # what `memory_budget="auto"` may fill
     shards: int = 0  # with the model's buffers
@@ -51,9 +51,9 @@ class Resident(NamedTuple):
     other: int = 0  # other sharded models and, on a GPU, whatever else is allocated
     total: int = 0  # the device's memory, of which a budget such as "80%" is a share
 
-    def worst(self, other: Resident) -> Resident:
+    def worst(self, other: Baseline) -> Baseline:
         usable, total = min(self.usable, other.usable), min(self.total, other.total)
-        return Resident(*map(max, self, other))._replace(usable=usable, total=total)
+        return Baseline(*map(max, self, other))._replace(usable=usable, total=total)
 
 
 @dataclass

@@ -33,7 +33,8 @@ def chunk_list(tensor: DTensor) -> list[Any]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
     if not is_strided(tensor):
-        return DTensor.__create_chunk_list__(tensor)
+        with compat.no_torch_function():  # so that the shard does not count as lent
+            return DTensor.__create_chunk_list__(tensor)
     return [
         ChunkStorageMetadata(offsets, torch.Size(map(len, piece.whole)))
         for offsets, piece in _pieces(tensor).items()
@@ -44,7 +45,8 @@ def write_items(tensor: DTensor, fqn: str, object: Any) -> list[Any]:
     from torch.distributed.checkpoint import metadata, planner
 
     if not is_strided(tensor):
-        return DTensor.__create_write_items__(tensor, fqn, object)
+        with compat.no_torch_function():
+            return DTensor.__create_write_items__(tensor, fqn, object)
     properties = metadata.TensorProperties.create_from_tensor(compat.local(tensor))
     return [
         planner.WriteItem(
@@ -58,5 +60,6 @@ def write_items(tensor: DTensor, fqn: str, object: Any) -> list[Any]:
 
 def tensor_shard(tensor: DTensor, index: Any) -> Tensor:
     if not is_strided(tensor):
-        return DTensor.__get_tensor_shard__(tensor, index)
+        with compat.no_torch_function():
+            return DTensor.__get_tensor_shard__(tensor, index)
     return tensor.to_local()[index_of(_pieces(tensor)[index.offset].local)]

@@ -5,6 +5,7 @@ Unlike a gather of weights, no rank can request these collectives: all must come
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.tensors.owners import describe, waiting
+from fsdpc.runtime.tensors.owners import describe, meet, waiting
 from fsdpc.runtime.tensors.pieces import part_of
 
 
@@ -24,6 +25,42 @@ def all_replicated(tensor: DTensor) -> list[Replicate]:
 def has_terms(value: Any) -> bool:
     """True for a DTensor with a `Partial` placement: each rank has one term of a sum or norm."""
     return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
+
+
+def completed(result: Any, sources: Sequence[Tensor]) -> Any:
+    """Completes each sum or norm in an op's `result`, unless it has a graph.
+
+    So no later use can take one rank's term for the number, and any rank may read it alone.
+    """
+    results = list(result) if isinstance(result, (list, tuple)) else [result]
+    due = [at for at, each in enumerate(results) if has_terms(each) and not each.requires_grad]
+    if not due:
+        return result
+    source = next(each for each in sources if isinstance(each, DTensor))
+    alike: dict[object, list[int]] = {}
+    for at in due:
+        each = results[at]
+        alike.setdefault((each.device_mesh, each.placements, each.shape, each.dtype), []).append(at)
+    meet(source, "a sum or norm")
+    with waiting(source):
+        for places in alike.values():
+            first = results[places[0]]
+            for at, whole in zip(places, _sum_terms([results[at] for at in places]), strict=True):
+                kept = [Replicate() if each.is_partial() else each for each in first.placements]
+                results[at] = compat.make_dtensor(whole, first.device_mesh, kept, first.shape)
+    return type(result)(results) if isinstance(result, (list, tuple)) else results[0]
+
+
+def _sum_terms(tensors: list[DTensor]) -> Sequence[Tensor]:
+    """The local tensors once their terms are combined. Scalars share one collective."""
+    first = tensors[0]
+    kept = [Replicate() if each.is_partial() else each for each in first.placements]
+    if first.dim() or len(tensors) == 1:
+        parts = (DTensor.redistribute(each, placements=kept) for each in tensors)
+        return [compat.arrived(compat.local(each)) for each in parts]
+    terms = torch.stack(list(map(compat.local, tensors)))
+    stacked = compat.make_dtensor(terms, first.device_mesh, first.placements, terms.shape)
+    return compat.arrived(compat.local(DTensor.redistribute(stacked, placements=kept))).unbind()
 
 
 def replicated(whole: Tensor, like: DTensor) -> DTensor:

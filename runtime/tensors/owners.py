@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fsdpc.runtime.comm.errors import RanksDisagree
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.weight import Weight
 
@@ -21,13 +23,15 @@ class Owner(Protocol):
     """The model that a parameter belongs to."""
 
     model: nn.Module
-    warned: set[tuple[str, int]]  # the script's lines that have had a warning
 
     def computing(self) -> bool:
         """Whether the caller is the model's forward, or a checkpoint's recomputation of it."""
 
     def in_step(self) -> bool:
         """Whether the ranks are in a scope, where any of them may request a gather."""
+
+    def meet(self, what: str) -> None:
+        """Waits for all ranks to come to `what`, and raises if some do anything else."""
 
     def read(self, weight: Weight) -> Tensor:
         """The unsharded weight, gathered if need be."""
@@ -39,10 +43,6 @@ class Owner(Protocol):
         """The values of a plain tensor are about to go into this weight's shard."""
 
     def reshard(self, *groups: Group) -> None: ...
-
-    def before_optimizer_step(self, weights: Sequence[Weight]) -> None: ...
-
-    def after_optimizer_step(self, optimizer: object, start: Any) -> None: ...
 
 
 def register(param: Tensor, weight: Weight, owner: Owner) -> None:
@@ -72,6 +72,31 @@ def waiting(tensor: Tensor) -> AbstractContextManager[None]:
     if (weight := origin_of(tensor)) is None:
         return contextlib.nullcontext()
     return weight.comm.waiting_for(f"the other shards of {weight.name}")
+
+
+def meet(tensor: Tensor, what: str) -> None:
+    """Makes sure that all ranks have come to `what`, which needs all of the tensor's shards.
+
+    Inside a step an agreement would end the program, so the ranks do not meet there.
+    """
+    if (weight := origin_of(tensor)) is None or (owner := owner_of(weight)) is None:
+        return
+    try:
+        if not owner.in_step():
+            owner.meet(f"{what} over the shards of {weight.name}")
+    except RanksDisagree as error:
+        raise RanksDisagree(
+            f"{_script_line()} takes {what} of {describe(tensor)}, which needs every rank's shard. "
+            f"Run that line on every rank, and then let one rank use the result.\n{error}"
+        ) from None
+
+
+def _script_line() -> str:
+    """For a message: the innermost line that is neither torch's nor fsdpc's."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fsdpc"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "This line"
 
 
 def describe(tensor: Tensor) -> str:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
 from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
-from fsdpc.runtime.tensors.owners import describe, origin_of, owner_of, waiting, weight_of
+from fsdpc.runtime.tensors.owners import origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.recipes import (
     Call,
     Recipe,
@@ -27,13 +25,8 @@ from fsdpc.runtime.tensors.recipes import (
     root_of,
     would_view,
 )
-from fsdpc.runtime.tensors.stepping import is_in_optimizer
 
-_GRAD: Any = Tensor.grad
 Placements = Sequence[Placement] | None
-
-# Given a sum or norm for one of these, torch would read this rank's term as the number.
-_NUMBERS = ("alpha", "beta", "value", "fill_value")
 
 # What a forward, or its recomputation, must see of a weight that it has not gathered.
 _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
@@ -44,13 +37,10 @@ _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
 
 
 def _as_number(name: str) -> Callable[[ShardedTensor], Any]:
+    @torch.compiler.disable
     def convert(tensor: ShardedTensor) -> Any:
-        if has_terms(tensor):
-            caller = cast(FrameType, inspect.currentframe()).f_back
-            if is_in_optimizer(caller):  # where one shard's norm would train wrongly
-                with compat.no_torch_function():
-                    return getattr(exchange.whole_of(cast(DTensor, tensor.detach())), name)()
-            _warn_of_part(tensor, caller)
+        if has_terms(tensor):  # only a result that has a graph still has terms
+            tensor = cast(ShardedTensor, tensor.detach())
         with waiting(tensor):  # the gather that made it may still be running
             return getattr(DTensor, name)(tensor)
 
@@ -92,7 +82,7 @@ class ShardedTensor(DTensor):
     @compat.untraced
     def grad(self) -> Tensor | None:
         with compat.no_torch_function():
-            grad = _GRAD.__get__(self)
+            grad = compat.grad_of(self)
         return follow(grad, self) if type(grad) is DTensor else grad
 
     @grad.setter
@@ -101,7 +91,7 @@ class ShardedTensor(DTensor):
         with compat.no_torch_function():
             if value is not None and type(value) is not DTensor:
                 value = writes.conform(value, self, "The gradient", is_gradient=True)
-            _GRAD.__set__(self, value)
+            compat.set_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:
@@ -146,7 +136,6 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            weight = _lend(self)
             tensor = reads.current(self)
             if grad_placements is not None:
                 local = DTensor.to_local(tensor, grad_placements=grad_placements)
@@ -154,8 +143,8 @@ class ShardedTensor(DTensor):
                 return reads.unsharded(self, whole=True)
             else:
                 local = exchange.local_of(tensor)
-            # A tensor of its own, so that the weight can tell whether the script still holds it.
-            return local.detach() if weight and local is compat.local(tensor) else local
+            weight = weight_of(root_of(self))
+            return local if weight is None else _lend(weight, local)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with compat.no_torch_function():
@@ -174,17 +163,34 @@ class ShardedTensor(DTensor):
         return twin
 
 
-def _lend(tensor: Tensor) -> Weight | None:
-    """Notes that the script gets a plain alias of a weight's shard. See Note [Stale copies]."""
-    if (weight := weight_of(root_of(tensor))) is not None:
-        weight.lend()
-    return weight
+def _lend(weight: Weight, alias: Tensor) -> Tensor:
+    """Counts a loan of the weight's shard, until `alias` and its own aliases are gone.
+
+    See Note [Stamps]. Nothing tells when the loan of a tensor subclass ends.
+    """
+    weight.loans.begun += 1
+    if type(alias) is Tensor and not alias.is_meta:
+        alias = alias.detach() if alias.grad_fn is None else alias
+        weakref.finalize(compat.give_own_storage(alias), weight.loans.end).atexit = False
+    return alias
+
+
+def _shard_taken(tensor: Tensor) -> None:
+    """The script has the shard itself, so that loan never ends."""
+    with compat.no_torch_function():
+        if (weight := weight_of(root_of(tensor))) is not None:
+            weight.loans.begun += 1
+
+
+def _shard_replaced(tensor: Tensor) -> None:
+    if (weight := weight_of(tensor)) is not None:
+        weight.replacements += 1
 
 
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
 del ShardedTensor.__slots__
 compat.allow_foreach(ShardedTensor)
-compat.on_taking_shard(ShardedTensor, _lend)
+compat.watch_shard(ShardedTensor, _shard_taken, _shard_replaced)
 
 
 def follow(result: Any, source: Tensor) -> Any:
@@ -201,17 +207,11 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with compat.no_torch_function():
         if op.is_metadata:
             return _metadata(op, func, args, kwargs)
-        for name in (each for each in _NUMBERS if has_terms(kwargs.get(each))):
-            kwargs = {**kwargs, name: _completed(kwargs[name])}
-            call = (func, args, kwargs)
         tensors = tensors_among(args, kwargs)
         if targets := writes.targets_of(op, args, kwargs):
             return writes.write(op, call, targets, tensors)
         if not reads.needs_unsharded(op, tensors):
-            result = reads.on_shards(op, call, tensors)
-            # An optimizer may go on to use a sum or norm as a number, in any op.
-            if has_terms(result) and is_in_optimizer(inspect.currentframe()):
-                result = _completed(result)
+            result = exchange.completed(reads.on_shards(op, call, tensors), tensors)
             return _remember(op, call, tensors, result)
         origins = [origin_of(each) for each in tensors if isinstance(each, ShardedTensor)]
         weight = next((each for each in origins if each and len(each.shape) == 2), None)
@@ -221,16 +221,12 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
 
 
-def _completed(tensor: DTensor) -> DTensor:
-    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    with waiting(tensor):
-        return DTensor.redistribute(tensor, placements=placements)
-
-
 def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if op.name == "data" and len(args) > 1:
         return writes.replace_data(*args)
     if op.name == "data":
+        if has_terms(args[0]):
+            return _apply(Tensor.detach, args, kwargs)
         result, call = follow(func(*args), args[0]), (Tensor.detach, args, kwargs)
         vars(result)["recipe"] = Recipe(call, None, [args[0]], result, is_view=True)
         return result
@@ -268,23 +264,6 @@ def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:
     return result
 
 
-def _warn_of_part(tensor: Tensor, caller: Any) -> None:
-    """Warns, once per line of the script, that a value covers only this rank's shard.
-
-    It starts no collective, because one rank alone may be logging.
-    """
-    owner, line = owner_of(origin_of(tensor)), (caller.f_code.co_filename, caller.f_lineno)
-    # torch's own loops, as in `trunc_normal_`, are about this rank's shard.
-    if owner is None or line in owner.warned or caller.f_globals.get("__name__") == "torch.nn.init":
-        return
-    owner.warned.add(line)
-    warnings.warn(
-        f"This value, {describe(tensor)}, covers only this rank's shard. For the value over the "
-        "whole tensor, call .full_tensor() on it first, on every rank.",
-        stacklevel=3,
-    )
-
-
 def _gradient_hook(hook: Callable[[Tensor], Any], tensor: Tensor) -> Callable[[Any], Any]:
     """Wraps a gradient hook to skip None, pass it a `ShardedTensor`, and shard its result.
 
@@ -305,7 +284,11 @@ def _gradient_hook(hook: Callable[[Tensor], Any], tensor: Tensor) -> Callable[[A
 
 
 def _accumulation_hook(hook: Callable[[Tensor], Any], _: Tensor) -> Callable[[Tensor], Any]:
-    return lambda param: None if getattr(weight_of(param), "passed_over", False) else hook(param)
+    def guarded(param: Tensor) -> Any:
+        weight = weight_of(param)
+        return None if weight is not None and weight.gradient.passed_over else hook(param)
+
+    return guarded
 
 
 _HOOK_GUARDS: dict[str, Any] = {

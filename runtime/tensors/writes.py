@@ -121,10 +121,10 @@ def _prepare(op: str, target: Tensor, from_plain: bool) -> Any:
     root = root_of(target)
     if (weight := weight_of(root)) is None:
         check_write(root, op, covers_all=target.numel() == root.numel())
-    elif (from_plain or weight.exposed is not None) and (owner := owner_of(weight)):
+    elif (owner := owner_of(weight)) is not None:
         if from_plain:
             owner.before_write(weight)
-        if weight.exposed is not None:
+        if weight.copy is not None and weight.copy.exposed is not None:
             owner.reshard(weight.group)  # an edit of the unsharded weight came first
     return root
 

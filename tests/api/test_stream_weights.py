@@ -263,11 +263,11 @@ def stay_in_budget():
     size = sum(param.nbytes for param in model.parameters())
     budget = 2 * size  # of which the shards and Adam's moments take three quarters
     model = shard(model, None, memory_budget=budget)
-    resident, storages, prepare = model_state_for(model).resident(), [], Gather.prepare_and_submit
+    resident, storages, prepare = model_state_for(model).baseline(), [], Gather.prepare_and_submit
 
     def noting(gather):
         prepare(gather)
-        storages.extend(weakref.ref(each.untyped_storage()) for each in gather.tensors.values())
+        storages.extend(weakref.ref(c.tensor.untyped_storage()) for c in gather.copies.values())
 
     with pytest.MonkeyPatch.context() as patch, traffic() as seen:
         patch.setattr(Gather, "prepare_and_submit", noting)

@@ -26,7 +26,7 @@ def experts_on_a_link_of_their_own(folder):
     with fsdpc.record(sharded, folder):
         stack_loss(sharded, dist.get_rank()).backward()
     model_state, explanation = model_state_for(sharded), fsdpc.explain(sharded)
-    return list(model_state.link_costs.values()), str(explanation)
+    return list(model_state.measurements.links.values()), str(explanation)
 
 
 def test_experts_have_a_link_of_their_own(ranks, tmp_path):

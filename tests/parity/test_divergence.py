@@ -208,7 +208,7 @@ def fail(where, who, budget):
         handle.remove()
         dist.barrier()
         pair.optimizer.zero_grad()
-        assert all(w.gradient is None and w.reduced is None for w in pair.model_state.weights)
+        assert all(w.gradient.local is w.gradient.reduced is None for w in pair.model_state.weights)
     pair.train()
 
 

@@ -605,19 +605,14 @@ def test_replicas_draw_the_same_values(ranks, form):
     assert all(each == outputs[0] for each in outputs)
 
 
-def log_a_part(form):
+def log_a_norm(form):
     pair = pair_of(form)
     pair.backward()
     grad = pair.model.head.weight.grad
+    norm, is_finite = grad.norm(), grad.isfinite().all()
     if pair.rank == 0:  # so any collective would hang
-        for read in (
-            lambda: grad.norm().item(),
-            lambda: bool(grad.isnan().any()),
-            lambda: bool((grad == grad).all()),
-        ):
-            with pytest.warns(UserWarning, match=r"head.weight.*rank's shard.*full_tensor") as seen:
-                read(), read()
-            assert len(seen) == 1 and seen[0].filename == __file__
+        assert norm.item() == pytest.approx(pair.oracle.head.weight.grad.norm().item(), rel=1e-5)
+        assert is_finite
     with warnings.catch_warnings(action="error"):
         assert grad.norm().full_tensor().item() == pytest.approx(
             pair.oracle.head.weight.grad.norm().item(), rel=1e-5
@@ -636,5 +631,5 @@ def log_a_part(form):
 
 
 @both_forms
-def test_a_part_taken_for_the_whole_warns_once(ranks, form):
-    ranks(2).run(log_a_part, form)
+def test_a_reduction_covers_the_whole_tensor(ranks, form):
+    ranks(2).run(log_a_norm, form)

@@ -73,7 +73,7 @@ def live_copies(pair):
 
     def watched(gather):
         start(gather)
-        found = (each for w, each in gather.tensors.items() if not w.layout.is_plain)
+        found = (copy.tensor for w, copy in gather.copies.items() if not w.layout.is_plain)
         copies.extend(weakref.ref(each.untyped_storage()) for each in found)
 
     def pack(tensor):

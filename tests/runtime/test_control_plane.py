@@ -1,4 +1,4 @@
-"""What the hosts exchange: how little in a steady step, and what follows a wrong prediction."""
+"""What the hosts exchange: how little in a steady step, and what follows when ranks differ."""
 
 import operator
 import os
@@ -10,7 +10,7 @@ import torch.distributed as dist
 import fsdpc
 from benchmarks import control_plane
 from fsdpc.runtime.comm.channel import Ranks as RankSet
-from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
+from fsdpc.runtime.comm.errors import RanksDisagree
 from tests.support import models
 from tests.support.oracle import Pair, shard, traffic
 from tests.support.ranks import DEVICE, Ranks
@@ -23,9 +23,9 @@ def steady_costs(accumulates):
 
 
 @pytest.mark.parametrize("accumulates", [False, True])
-def test_a_steady_step_waits_twice_and_says_little(ranks, accumulates):
+def test_a_steady_step_has_four_exchanges_and_says_little(ranks, accumulates):
     for first, steady, replayed in ranks(3).run(steady_costs, accumulates):
-        assert steady.blocking == 2
+        assert steady.exchanges == 4 - 2 * accumulates
         assert replayed.peers == 5 and replayed.bytes_sent < 2000
         # Each microbatch gathers a layer twice and reduces it once. Here the ranks' backwards
         # read different weights, which takes one more exchange to sort out.
@@ -40,7 +40,7 @@ def test_every_rank_of_a_deep_tree_gets_the_merged_message():
         return total
 
     long = os.urandom(200).hex()  # more than a frame, even compressed
-    recorded = [[control_plane.Exchange([rank, long], merge, True)] for rank in range(30)]
+    recorded = [[control_plane.Exchange([rank, long], merge)] for rank in range(30)]
     assert control_plane.replay(recorded, 30).peers == 5
     assert results[-1] == [sum(range(30)), long]
 
@@ -70,9 +70,7 @@ def test_a_dead_rank_is_noticed_beyond_its_neighbours():
 
 
 def warmed_up(**options):
-    pair = Pair(models.mlp, **{"kernels": None} | options).train(steps=9)
-    assert pair.model_state.coordinator.predictions.next() is not None
-    return pair
+    return Pair(models.mlp, **{"kernels": None} | options).train(steps=9)
 
 
 def layout(name):
@@ -87,7 +85,7 @@ def layout(name):
 
 
 def read_alone(where, name):
-    """Rank 1 needs a gather while the others have gone ahead into the next scope."""
+    """Rank 1 needs a gather while the others wait to open the next scope."""
     pair = warmed_up(**layout(name))
 
     def body(model, seed):
@@ -102,31 +100,31 @@ def read_alone(where, name):
             model.zero_grad()
         loss.backward()
 
-    pair.train(body, steps=1)
-    assert pair.model_state.id in pair.model_state.coordinator.predictions.barred
-    pair.train(body, steps=2)
+    pair.train(body, steps=3, planned=False)
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("where", ["before forward", "in the loss"])
 @pytest.mark.parametrize("name", ["plain", "min", "offload", "hsdp"])
-def test_a_rank_that_is_not_there_yet_catches_up(ranks, where, name):
+def test_the_others_serve_a_rank_that_reads_alone(ranks, where, name):
     ranks(4 if name == "hsdp" else 2).run(read_alone, where, name)
 
 
 def read_alone_and_then_step():
     pair = warmed_up()
     pair.backward()
+    error = pytest.raises(RanksDisagree, match="Read the weight on every rank")
     if pair.rank == 1:
-        with torch.no_grad():
+        with error, torch.no_grad():
             models.rows(0) @ pair.model.head.weight.T
     pair.step()
-    with pytest.raises((RanksDisagree, PeerFailed), match="Read the weight on every rank"):
-        pair.loss(pair.model, 0)
+    if pair.rank == 0:
+        with error:
+            pair.loss(pair.model, 0)
     pair.train()
 
 
-def test_shards_that_change_after_the_others_used_them_are_an_error(ranks):
+def test_a_lone_read_of_shards_from_different_steps_is_an_error(ranks):
     ranks(2).run(read_alone_and_then_step)
 
 
@@ -157,7 +155,7 @@ def differ_in_details():
         pair.optimizer.zero_grad(set_to_none=pair.rank == 0)
     with traffic() as seen:
         pair.backward()
-    assert not seen.requests  # the prediction has made way for the rank that needs more
+    assert not seen.requests
 
 
 def test_ranks_that_differ_in_details_stay_right(ranks):
@@ -174,7 +172,7 @@ def outgrow_the_second_forward():
     pair.train(body, steps=15, atol=1e-4)
 
 
-def test_a_rank_with_a_longer_batch_keeps_to_the_predicted_program(ranks):
+def test_a_rank_with_a_longer_batch_stays_right(ranks):
     ranks(2).run(outgrow_the_second_forward)
 
 
@@ -215,5 +213,5 @@ def evaluate_between_steps():
         assert after.bytes == seen.bytes and not after.requests
 
 
-def test_a_wrong_prediction_on_all_ranks_sends_nothing_more(ranks):
+def test_a_step_after_an_evaluation_sends_nothing_more(ranks):
     ranks(2).run(evaluate_between_steps)

@@ -19,7 +19,6 @@ from fsdpc import MixedPrecisionPolicy
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import BackwardOp
 from fsdpc.runtime.comm import ballots
-from fsdpc.runtime.model.optimizers import elementwise, steps
 from fsdpc.runtime.params.collectives import Gather
 from tests.api.test_accumulation import accumulate, loss_of
 from tests.integrations import jobs
@@ -76,7 +75,7 @@ def train(case):
         options["mp_policy"], optimizer = MixedPrecisionPolicy(torch.bfloat16), sgd
         tolerance = dict(atol=2e-2, rtol=2e-2)
     pair = warm(optimizer, tolerance=tolerance, **options)
-    first = [weight.name for weight in pair.model_state.weights if weight.resident]
+    first = [weight.name for weight in pair.model_state.weights if weight.copy]
     for _ in range(2):
         in_forward = gathers_in(pair.backward)[: len(pair.model_state.weights) - EARLY]
         assert not held(pair) and not set(first) & set(in_forward)
@@ -270,16 +269,8 @@ def between_steps():
     sent = [load() or pair.backward() or len(gathers_in(pair.step)) for _ in range(7)]
     assert sent == [EARLY, 0, EARLY, 0, 0, 0, EARLY]  # no call takes them
     for each in pair.model.parameters() if pair.rank else ():
-        each.detach().to_local().mul_(1)  # it then has no copy, and goes ahead on a prediction
+        each.detach().to_local().mul_(1)  # it then has no copy
     pair.train(steps=2)
-
-
-def test_no_part_of_a_step_looks_capturable():
-    optimizer = torch.optim.AdamW([param := torch.zeros(1, requires_grad=True)])
-    steps.watch_steps()
-    twin = elementwise.local_twin(optimizer)
-    for each in (*elementwise.in_parts(twin, [[param]]), twin):
-        assert not all(group["capturable"] for group in each.param_groups)
 
 
 def test_what_a_script_does_between_steps(ranks):
@@ -289,7 +280,7 @@ def test_what_a_script_does_between_steps(ranks):
 def delete_the_model():
     pair = warm()
     weight = pair.model_state.weights[0]
-    copy = weakref.ref(weight.resident.tensors[weight])
+    copy = weakref.ref(weight.copy.tensor)
     del pair, weight
     gc.collect()
     assert copy() is None

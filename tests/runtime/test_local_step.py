@@ -1,15 +1,14 @@
 """Stepping on the shards gives exactly what stepping through DTensor does."""
 
-import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fsdpc.runtime.model.optimizers import elementwise, steps
+from fsdpc.runtime.model.optimizers import elementwise
 from fsdpc.runtime.model.optimizers.footprint import footprint
 from tests.runtime.test_runtime import patched
 from tests.support import models
@@ -27,25 +26,18 @@ OPTIMIZERS = {
 }
 
 
-def train(kind, hooked):
+def train(kind, on_shards):
+    """A subclass runs its own code, through DTensor."""
     torch.manual_seed(0)
-    model, twins = shard(models.Net(), kernels=None), []
+    model = shard(models.Net(), kernels=None)
     first, *rest = model.parameters()
     optimizer = OPTIMIZERS[kind]([{"params": [first], "lr": 0.05}, {"params": rest}], lr=0.01)
+    if not on_shards:
+        optimizer.__class__ = type("Own", (type(optimizer),), {})
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    stack = contextlib.ExitStack()
-    if hooked:
-        hook = (
-            register_optimizer_step_pre_hook if kind == "sgd" else optimizer.register_step_pre_hook
-        )
-        stack.callback(hook(lambda *_: None).remove)
     if kind == "momentum":
         optimizer.state[first]["average"] = torch.zeros_like(first)
-    make = steps.local_twin
-    with (
-        stack,
-        patched(steps, "local_twin", lambda each: twins.append(make(each)) or twins[-1]),
-    ):
+    with mock.patch.object(elementwise, "step", wraps=elementwise.step) as used:
         for step in range(5):
             rest[0].requires_grad_(step >= 2)  # its state is made late
             models.square_loss(model, step + torch.distributed.get_rank()).backward()
@@ -54,24 +46,48 @@ def train(kind, hooked):
             optimizer.zero_grad()
             if step == 3:
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert used.call_count == 5 * on_shards
     state = [v for each in optimizer.state.values() for k, v in each.items() if k != "step"]
     assert all(isinstance(each, DTensor) for each in state)
-    values = [each.to_local().tolist() for each in (*model.parameters(), *state)]
-    return values, [twin is not None for twin in twins]
+    return [each.to_local().tolist() for each in (*model.parameters(), *state)]
 
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_the_same_bits(ranks, kind):
-    for (fast, used), (stock, unused) in zip(
-        ranks(2).run(train, kind, False), ranks(2).run(train, kind, True), strict=True
-    ):
-        assert fast == stock and not any(unused)
-        assert used == ([True] * 5 if kind == "sgd" else [False, True, False, True, True])
+    assert ranks(2).run(train, kind, True) == ranks(2).run(train, kind, False)
+
+
+def step_each_kind():
+    for kind in elementwise.STATE:
+        pair = Pair(models.mlp, functools.partial(kind, lr=0.01), kernels=None)
+        pair.train(atol=1e-4)
+
+
+def test_each_of_torchs_elementwise_optimizers_matches(ranks):
+    ranks(2).run(step_each_kind)
+
+
+def interrupt_a_step():
+    pair = Pair(models.mlp, torch.optim.AdamW, kernels=None).train()
+    pair.backward()
+    interrupt = mock.patch.object(
+        pair.optimizer.__class__, "_init_group", side_effect=KeyboardInterrupt
+    )
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        pair.optimizer.step()
+    for model in (pair.model, pair.oracle):
+        model.head.weight.data[3].zero_()
+    pair.check()
+    pair.step()
+    pair.train()
+
+
+def test_a_step_that_is_interrupted_leaves_nothing_half_done(ranks):
+    ranks(2).run(interrupt_a_step)
 
 
 def step_with_a_closure(kind, **settings):
-    """A closure leaves the parameters their class, and DTensor has no rule for these kernels."""
     pair = Pair(models.mlp, functools.partial(kind, lr=0.1, fused=True, **settings), kernels=None)
     for _ in range(2):
         pair.zero_grad().backward()
@@ -91,7 +107,7 @@ def step_in_groups(has_closure):
     sqrt, sizes = torch._foreach_sqrt, []
 
     def counted(tensors):
-        sizes.append(sum(each.to_local().nbytes for each in tensors))
+        sizes.append(sum(each.nbytes for each in tensors))
         return sqrt(tensors)
 
     def closure():

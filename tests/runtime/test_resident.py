@@ -42,7 +42,9 @@ def wire(pair, action):
 
 
 def held(pair):
-    return sum(weight.resident is not None for weight in pair.model_state.weights)
+    return sum(
+        weight.copy is not None and not weight.is_pinned for weight in pair.model_state.weights
+    )
 
 
 def evaluate(pair, mode=torch.no_grad, **tolerance):
@@ -94,16 +96,13 @@ def test_the_microbatch_loop(ranks):
 
 def steady_agreements():
     pair = Pair(adapted, kernels=None).train(steps=12)
-    with (
-        mock.patch.object(agreement, "agree", wraps=agreement.agree) as awaited,
-        mock.patch.object(agreement, "post_ahead", wraps=agreement.post_ahead) as ahead,
-    ):
+    with mock.patch.object(agreement, "agree", wraps=agreement.agree) as awaited:
         pair.train(steps=1)
-    return awaited.call_count, ahead.call_count
+    return awaited.call_count
 
 
-def test_a_steady_step_has_four_agreements_and_predicts_its_backward(ranks):
-    assert ranks(2).run(steady_agreements) == [(3, 1)] * 2
+def test_a_steady_step_has_four_agreements(ranks):
+    assert ranks(2).run(steady_agreements) == [4] * 2
 
 
 def stay_sharded(options):
@@ -183,7 +182,7 @@ def generate_by_hand(reshard):
             if isinstance(module, fsdpc.FSDPModule):
                 module.unshard()
         assert generate(pair, 3 + pair.rank) == (0 if reshard else 1)
-        assert not any(weight.retained for weight in pair.model_state.weights)
+        assert not any(weight.is_pinned for weight in pair.model_state.weights)
         pair.train(steps=1)
 
 

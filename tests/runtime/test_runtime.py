@@ -176,7 +176,9 @@ def reshard_frees(kernels, autocast):
     storages, start = [], collectives.Gather.start
 
     def watched(gather):
-        storages.extend(weakref.ref(t.untyped_storage()) for t in start(gather).tensors.values())
+        storages.extend(
+            weakref.ref(c.tensor.untyped_storage()) for c in start(gather).copies.values()
+        )
         return gather
 
     saved = []

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 
 from fsdpc import CPUOffloadPolicy, fully_shard
+from fsdpc.runtime import compat
 from fsdpc.runtime.comm import platform, streams
 from fsdpc.runtime.execution import iteration, program
-from fsdpc.runtime.params import collectives
+from fsdpc.runtime.params import collectives, exposed, weight
 from tests.api.test_fully_shard import pair_of
 from tests.api.test_stream_weights import read_on_other_streams, small_buckets
 from tests.parity.test_sim_parity import make_pair
@@ -62,8 +63,25 @@ def unshard_early():
     pair = pair_of().train(steps=1)
     gpu.synchronize()
     weights = pair.model_state.params.groups[fully_shard.state(pair.model.blocks[0])]
-    collectives.Gather(weights, "gather").start().retain()
-    collectives.retained_weight(weights[0]).sum()
+    copy = collectives.Gather(weights, "gather").start().copies[weights[0]]
+    exposed.expose(copy, print)
+    copy.tensor.sum()
+
+
+def reuse_a_copy():
+    pair = make_pair()
+    gather = collectives.Gather(pair.model_state.weights[:1], "gather").start()
+    pair.model_state.coordinator.copies.keep(gather.copies.values())
+    for copy in collectives.Reuse(gather.bucket, "gather").arrived().values():
+        copy.tensor.sum()
+
+
+def compare_after_a_loan():
+    gather = collectives.Gather(make_pair().model_state.weights[:1], "gather").start()
+    for each, copy in gather.copies.items():
+        each.param.to_local()
+        with compat.no_torch_function():
+            copy.is_current()
 
 
 def backward_while_unsharding():
@@ -72,11 +90,6 @@ def backward_while_unsharding():
     loss = pair.loss(pair.model, pair.rank)
     pair.model.unshard(async_op=True)
     loss.backward()
-
-
-def keep_in_a_first_step():
-    """A gather that is dropped waits by itself."""
-    pair_of(reshard_after_forward=False).backward()
 
 
 def gather_again_at_the_loss():
@@ -88,19 +101,19 @@ def gather_again_at_the_loss():
 
 def release_unread_weights():
     gather = collectives.Gather(make_pair().model_state.weights[:1], "gather").start()
-    tensors = gather.tensors
+    tensors = [copy.tensor for copy in gather.copies.values()]
     gather.release()
-    for tensor in tensors.values():
+    for tensor in tensors:
         tensor.sum()
 
 
 def wait_with_the_event_held():
     """An event that is dropped waits by itself."""
     gather = collectives.Gather(make_pair().model_state.weights[:1], "gather").start()
-    held = list(gather.events)
+    held = list(gather.transfer.events)
     gather.wait()
-    for tensor in gather.tensors.values():
-        tensor.sum()
+    for copy in gather.copies.values():
+        copy.tensor.sum()
     held.clear()
 
 
@@ -171,12 +184,13 @@ WAITS = {
         "self.cuda.current_stream(self.device).synchronize()",
     ): stream_to_a_consumer,
     ("CudaPlatform.finish_all_streams", "self.cuda.synchronize(self.device)"): stream_to_a_consumer,
-    ("Collective.wait", "event.wait()"): wait_with_the_event_held,
+    ("Transfer.wait", "event.wait()"): wait_with_the_event_held,
     ("Gather.release", "self.wait()"): release_unread_weights,
-    ("retained_weight", "weight.retained.wait()"): unshard_early,
-    ("Iteration._fetch_unplanned", "source.wait()"): backward_while_unsharding,
-    ("Iteration._fetch_unplanned", "gather.wait()"): keep_in_a_first_step,
-    ("Gather.copies", "self.wait()"): gather_again_at_the_loss,
+    ("expose", "unsharded.arrival.wait()"): unshard_early,
+    ("Iteration._fetch_unplanned", "copy.arrival.wait()"): backward_while_unsharding,
+    ("Reuse.arrived", "copy.arrival.wait()"): reuse_a_copy,
+    ("Copy.is_current", "self.arrival.wait()"): compare_after_a_loan,
+    ("Gather.arrived", "self.wait()"): gather_again_at_the_loss,
     ("Reduction.finish", "self.wait()"): accumulate,
     ("Reduction.finish", "self.copied_out.synchronize()"): steady_offload,
 }
@@ -184,7 +198,7 @@ WAITS = {
 
 def functions():
     """Those that a GPU runs, by name."""
-    for module in (streams, collectives, platform, iteration, program):
+    for module in (streams, collectives, platform, iteration, program, exposed, weight):
         for name, value in vars(module).items():
             if getattr(value, "__module__", None) == module.__name__ and "Cpu" not in name:
                 for member in vars(value).values() if isinstance(value, type) else [value]:

@@ -82,7 +82,8 @@ def fails_everywhere(loop, n):
         expected = [torch.OutOfMemoryError if r == 1 else PeerFailed for r in range(len(ranks))]
     assert [error for _, error, _ in ranks] == expected, f"allocation {n}: {ranks}"
     for weight in loop.pair.model_state.weights:
-        assert weight.gradient is weight.partial is weight.reduced is None, f"allocation {n}"
+        own = weight.gradient
+        assert own.local is own.partial is own.reduced is None, f"allocation {n}"
     return injected
 
 
@@ -108,7 +109,7 @@ def sweep_the_first_step(kind, case):
     # The link is measured only once, so the count starts again after that.
     for n in sweeps.points(STRIDE, f"link {kind.__name__} {case}"):
         assert fails_everywhere(loop, n)
-        if state.link_costs is not None:
+        if state.measurements.links is not None:
             break
     for n in sweeps.points(STRIDE, f"first {kind.__name__} {case}"):
         if not fails_everywhere(loop, n):

@@ -45,7 +45,6 @@ def come_late(where, api):
             with torch.no_grad():
                 pair.loss(pair.model, 0)
         elif where == "steady step":
-            assert pair.model_state.coordinator.predictions.next() is not None
             delay()
             pair.train(steps=1)
         elif where == "mid-forward":

@@ -54,8 +54,8 @@ class Arithmetic:
         iteration = self.coordinator.iteration or next(iter(self.coordinator.at_loss), None)
         # Autograd turns gradients off, and a checkpoint turns them on to recompute.
         is_again = compat.in_backward() and torch.is_grad_enabled()
-        if flops and iteration and iteration.profiler and not is_again:
-            self.flops.append((iteration.profiler.site, flops))
+        if flops and iteration and iteration.meter.profiler and not is_again:
+            self.flops.append((iteration.meter.profiler.site, flops))
 
 
 def _flops_of_graph(half: GraphModule) -> float:

@@ -6,6 +6,7 @@ Left alone, gloo listens on whatever the hostname resolves to, which is often 12
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from fsdpc.runtime.comm.channel import FAN_OUT
+from fsdpc.runtime.comm.channel import neighbours
 from fsdpc.runtime.comm.startup.interfaces import Interface, interfaces, matching, route_to
 from fsdpc.runtime.comm.startup.roll_call import RollCall
 
@@ -24,12 +25,6 @@ _FIX = (
     f"Set {_VARIABLE} on every node to an interface that the other nodes can reach (`ip addr` "
     "lists them), and let the nodes connect to each other on any TCP port."
 )
-
-
-def tree_neighbours(index: int, size: int) -> list[int]:
-    """A rank's parent in the control plane's tree, if it has one, and then its children."""
-    children = range(FAN_OUT * index + 1, min(FAN_OUT * (index + 1) + 1, size))
-    return [(index - 1) // FAN_OUT, *children] if index else list(children)
 
 
 @contextlib.contextmanager
@@ -119,7 +114,7 @@ def _check(call: RollCall, name: str, why: str) -> None:
             lack = f"no address on {name!r}" if name else "no interface that leads to other nodes"
             problem = f"Rank {call.rank} on {host} has {lack}. It has {choices}. {_FIX}"
         call.store.set(f"listener{call.index}", json.dumps([me, address, port]))
-        for neighbour in tree_neighbours(call.index, call.size) if address else ():
+        for neighbour in itertools.chain(*neighbours(call.index, call.size)) if address else ():
             peer, theirs, port = json.loads(call.store.get(f"listener{neighbour}"))
             if theirs and (cause := _try_to_connect(address, theirs, port)):
                 problem = f"gloo cannot connect {me} to {peer}: {cause}. {_FIX}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.channel import neighbours
 from fsdpc.runtime.comm.startup import teardown, world
-from fsdpc.runtime.comm.startup.gloo_setup import gloo_settings, tree_neighbours
+from fsdpc.runtime.comm.startup.gloo_setup import gloo_settings
 from fsdpc.runtime.comm.startup.roll_call import RollCall
 
 _USUAL_BACKEND = {"cpu": "gloo", "cuda": "nccl"}
@@ -39,7 +41,7 @@ def host_group(ranks: Sequence[int], device: torch.device) -> dist.ProcessGroup:
     with gloo_settings(call, lazy=True):
         group = _new_group(call, "gloo")
     # Only an open connection tells a rank at once that its neighbour has died.
-    for neighbour in tree_neighbours(call.index, call.size):
+    for neighbour in itertools.chain(*neighbours(call.index, call.size)):
         greet = group.send if neighbour < call.index else group.recv
         greet([torch.zeros(1, device="cpu")], neighbour, 0).wait()
     return group

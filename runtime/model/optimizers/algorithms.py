@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, cast
 
-import torch
 from torch import optim
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.adafactor import TorchAdafactor, TransformersAdafactor
 from fsdpc.runtime.model.optimizers.blockwise import Blockwise, config_of, has_even_parts
 from fsdpc.runtime.model.optimizers.muon import Muon
-from fsdpc.runtime.model.optimizers.shards import Algorithm, by_mesh, entries_of, hollow_twin
+from fsdpc.runtime.model.optimizers.shards import Algorithm, Entry, Place, by_mesh, entries_of
+from fsdpc.runtime.params.weight import Weight
 
 # By package and class, so that no library is imported for the question.
 _ALGORITHMS: dict[tuple[str, str], Algorithm] = {
@@ -96,40 +95,20 @@ def _objection(optimizer: optim.Optimizer) -> str | None:
     return None
 
 
-def stand_in(
-    optimizer: optim.Optimizer, algorithm: Algorithm, closure: Callable[[], Any] | None
-) -> tuple[optim.Optimizer, Callable[[], Any]]:
-    """The arguments for `step`: a twin that lacks the sharded parameters, and a closure that steps
-    those. So the script's hooks and its own closure still run before the update.
-    """
-    twin = hollow_twin(optimizer)
-
-    @torch.compiler.disable
-    def update() -> None:
-        entries = entries_of(optimizer)
-        twin.param_groups = [{**g, "params": list(g["params"])} for g in optimizer.param_groups]
-        absent = torch.empty(0, device="cpu")  # bitsandbytes knows a parameter by its index
-        for entry in entries:
-            twin.param_groups[entry.place[0]]["params"][entry.place[1]] = absent
-        with torch.no_grad(), compat.no_torch_function():
-            entries = [entry for entry in entries if entry.weight.param.grad is not None]
-            for entry in entries:
-                if entry.shard.is_complex():
-                    raise RuntimeError(
-                        f"{type(optimizer).__name__} cannot step {entry.weight.name}, which is "
-                        "complex. Give it to another optimizer, such as AdamW."
-                    )
-                if not entry.state:
-                    entry.state.update(algorithm.new_state(entry))
-                algorithm.conform(entry, entry.state)
-            for part in by_mesh(entries):
-                algorithm.step(part)
-        if isinstance(algorithm, Blockwise):
-            vars(optimizer)["initialized"] = True
-
-    def step() -> Any:
-        loss = None if closure is None else closure()
-        update()
-        return loss
-
-    return twin, step
+def step(optimizer: optim.Optimizer, places: dict[Weight, Place]) -> None:
+    """Updates these weights, which have gradients, by the optimizer's algorithm."""
+    algorithm, entries = algorithm_of(optimizer), [Entry(optimizer, *e) for e in places.items()]
+    assert algorithm is not None
+    for entry in entries:
+        if entry.shard.is_complex():
+            raise RuntimeError(
+                f"{type(optimizer).__name__} cannot step {entry.weight.name}, which is "
+                "complex. Give it to another optimizer, such as AdamW."
+            )
+        if not entry.state:
+            entry.state.update(algorithm.new_state(entry))
+        algorithm.conform(entry, entry.state)
+    for part in by_mesh(entries):
+        algorithm.step(part)
+    if isinstance(algorithm, Blockwise):
+        vars(optimizer)["initialized"] = True

@@ -5,8 +5,8 @@ The plan says which buckets. They are gathered only if every rank has come to th
 so; see Note [Ballots]. The step ends by waiting for them. So no collective of ours is in flight
 while the script runs: none reads a shard that the script writes, and none meets its collectives.
 
-Until the next call the copies are residents, and are checked, compared and dropped as those are.
-A program takes what is left of them in place of its `early` gathers, and gathers the rest itself.
+The copies then go in the table; see Note [Copies]. A program takes what is left of them in place of
+its `early` gathers, and gathers the rest itself.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.backlog import Backlog
 from fsdpc.runtime.comm.ballots import Ballot
 from fsdpc.runtime.execution.scheduler import Scheduler
-from fsdpc.runtime.model.optimizers.elementwise import in_parts
+from fsdpc.runtime.model.optimizers.elementwise import is_elementwise
 from fsdpc.runtime.params.collectives import Bucket, Gather
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.param_set import ParamSet
@@ -34,12 +34,24 @@ _RAREST = 64
 _LEAST_BYTES = 1 << 20  # a smaller model is gathered in the time of a few messages
 
 
-def may_gain(params: ParamSet) -> bool:
-    """Whether early gathers are worth a plan."""
+def obstacle(params: ParamSet) -> str:
+    """Why early gathers are not worth a plan for this model, if they are not."""
     trained = [weight for weight in params.weights if weight.trainable]
-    is_large = sum(weight.unsharded_bytes for weight in trained) >= _LEAST_BYTES
+    if sum(weight.unsharded_bytes for weight in trained) < _LEAST_BYTES:
+        return "the trainable weights are under 1 MiB"
+    if params.is_partitioned:
+        return "tensor or expert parallelism has cut the weights"
     with compat.no_torch_function():
-        return is_large and not params.is_partitioned and all(map(_is_simple, trained))
+        needy = next((weight for weight in trained if not _is_simple(weight)), None)
+    return f"the gather of {needy.name} needs more than its shard" if needy else ""
+
+
+def _optimizer_obstacle(optimizer: Optimizer) -> str:
+    if not is_elementwise(optimizer):
+        return f"{type(optimizer).__name__} cannot be stepped bucket by bucket"
+    # A CUDA graph would replay the step with no vote.
+    is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
+    return "the optimizer is capturable" if is_capturable else ""
 
 
 def _is_simple(weight: Weight) -> bool:
@@ -53,27 +65,31 @@ def _is_simple(weight: Weight) -> bool:
     )
 
 
-def step_and_gather(
-    scheduler: Scheduler, weights: Sequence[Weight], twin: Optimizer | None, end: Callable[[], None]
+def step(
+    scheduler: Scheduler,
+    optimizer: Optimizer,
+    weights: Sequence[Weight],
+    update: Callable[[Sequence[Weight] | None], None],
 ) -> None:
-    """Takes the twin's step and calls `end`, if the plan has early gathers and this rank is ready
-    for them. Otherwise it leaves the twin as it is. `weights` are the optimizer's.
+    """Updates the optimizer's `weights`, and gathers the plan's early buckets if all ranks can.
+
+    `update` takes some weights, or None for all that are left.
     """
-    ballots = scheduler.coordinator.ballots
-    if not (ballots.is_open and scheduler.params in ballots.wanted_by):
-        return
-    if not _is_last(scheduler, weights):
-        return
-    buckets = _due(scheduler) if twin is not None and _is_ordinary(twin) else ()
-    named = [(bucket[0].gather_dtype, [weight.id for weight in bucket]) for bucket in buckets]
-    ballot = ballots.cast(zlib.crc32(repr(named).encode()) if buckets else None)
-    if ballot is None or twin is None or not buckets:
-        return
+    ballots, buckets, ballot = scheduler.coordinator.ballots, list[Bucket](), None
+    scheduler.early_obstacle = _optimizer_obstacle(optimizer)
+    if ballots.is_open and scheduler.params in ballots.wanted_by and _is_last(scheduler, weights):
+        # Copies that are made in inference mode cannot train.
+        if not (scheduler.early_obstacle or torch.is_inference_mode_enabled()):
+            buckets += _due(scheduler)
+        named = [(bucket[0].gather_dtype, [weight.id for weight in bucket]) for bucket in buckets]
+        ballot = ballots.cast(zlib.crc32(repr(named).encode()) if buckets else None)
+    if ballot is None or not buckets:
+        return update(None)
     with _gathering(scheduler, ballot, buckets) as start_next:
-        for part in in_parts(twin, [[weight.param for weight in each] for each in buckets]):
-            compat.without_step_hooks(type(part).step)(part)
+        for bucket in buckets:
+            update(bucket)
             start_next()
-        end()
+        update(None)
 
 
 def _is_last(scheduler: Scheduler, weights: Sequence[Weight]) -> bool:
@@ -81,15 +97,6 @@ def _is_last(scheduler: Scheduler, weights: Sequence[Weight]) -> bool:
     done = {weight.id for weight in weights}.union(*scheduler.coordinator.steps.taken)
     others = (w for w in scheduler.params.weights if w.trainable and w.id not in done)
     return all(weight.param.grad is None for weight in others)
-
-
-def _is_ordinary(twin: Optimizer) -> bool:
-    """False for a capturable optimizer, and in inference mode, where early gathers are unsafe.
-
-    A CUDA graph would replay the step with no vote, and copies made in inference mode cannot train.
-    """
-    capturable = any(group.get("capturable") for group in twin.param_groups)
-    return not (capturable or torch.is_inference_mode_enabled())
 
 
 def _due(scheduler: Scheduler) -> Sequence[Bucket]:
@@ -103,8 +110,8 @@ def _due(scheduler: Scheduler) -> Sequence[Bucket]:
     weights = [weight for bucket in program.early for weight in bucket]
     if scheduler.params.is_partitioned or not all(map(_is_simple, weights)):
         return ()
-    coordinator.residents.drop(weights)
-    coordinator.residents.make_room(program.resident_weights, room)
+    coordinator.copies.evict(weights)
+    coordinator.copies.make_room(program.resident_weights, room)
     return program.early
 
 
@@ -135,6 +142,4 @@ def _gathering(
             for gather in gathers:
                 gather.wait()
     for gather in gathers:
-        with compat.no_torch_function():  # the step's end has changed the versions
-            gather.stamps = {weight: weight.stamp() for weight in gather.bucket}
-        coordinator.residents.keep(gather)
+        coordinator.copies.keep(gather.copies.values())

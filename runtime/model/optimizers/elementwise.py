@@ -1,4 +1,4 @@
-"""Steps torch's elementwise optimizers on the shards themselves, with the same arithmetic.
+"""Steps torch's elementwise optimizers on the shards themselves, with their own arithmetic.
 
 DTensor's dispatch would cost the host more than the optimizer's own code does. The parameters also
 go in small groups, so a group's temporaries are small, and on a CPU its data stays in the cache.
@@ -7,26 +7,33 @@ go in small groups, so a group's temporaries are small, and on a CPU its data st
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.optimizers.shards import Entry, Place, State, hollow_twin
+from fsdpc.runtime.params.weight import Weight
 
-# These update their state in place, so the real optimizer's state follows the twin's.
-_ELEMENTWISE = (optim.Adam, optim.AdamW, optim.SGD)
+# The tensors of a parameter's size that each of torch's optimizers keeps: some always, and one more
+# for each of these settings that is on. All of them update that state in place.
+STATE: dict[type[optim.Optimizer], tuple[int, Sequence[str]]] = {
+    optim.SGD: (0, ["momentum"]),
+    **dict.fromkeys((optim.Adam, optim.AdamW), (2, ["amsgrad"])),
+    optim.RMSprop: (1, ["momentum", "centered"]),
+    **dict.fromkeys((optim.Adagrad, optim.ASGD), (1, [])),
+    **dict.fromkeys((optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop), (2, [])),
+}
+_SCALARS = {"step", "mu_product", "eta", "mu"}  # the rest of that state is sharded
 _GROUP_BYTES = {"cpu": 1 << 20, "cuda": 1 << 30}
-_SOURCES = "fsdpc_sources"  # in a twin's group: the parameter that each of its shards is of
 
 
-class _Unsuitable(Exception):
-    pass
-
-
-def takes_small_groups(optimizer: optim.Optimizer) -> bool:
-    return type(optimizer) in _ELEMENTWISE and not compat.has_step_hooks(optimizer)
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in STATE and not any(
+        group.get("differentiable") for group in optimizer.param_groups
+    )
 
 
 def largest_group(sizes: Sequence[int], is_cpu: bool) -> int:
@@ -34,110 +41,52 @@ def largest_group(sizes: Sequence[int], is_cpu: bool) -> int:
     return min(sum(sizes), _GROUP_BYTES["cpu" if is_cpu else "cuda"] + max(sizes, default=0))
 
 
-def grouped_twin(
-    optimizer: optim.Optimizer, closure: Callable[[], Any] | None = None
-) -> tuple[optim.Optimizer, Callable[[], Any] | None]:
-    """Returns a copy of `optimizer` with the same parameters and state, but in small groups.
+def step(optimizer: optim.Optimizer, places: dict[Weight, Place]) -> None:
+    """Updates these weights, which have gradients. The caller has turned `__torch_function__` off.
 
-    It serves steps that `local_twin` cannot take. The second result wraps `closure`, and regroups
-    after it, since a closure may change the optimizer's settings.
+    The aliases of the shards and of the state last only for the call. A script that moves either
+    to the host between steps expects their memory to be freed.
     """
-    twin = object.__new__(type(optimizer))
-
-    def follow() -> None:
-        vars(twin).update(vars(optimizer), param_groups=[])
-        for group in optimizer.param_groups:
-            room = 0
-            for param in group["params"]:
-                with compat.no_torch_function():
-                    shard = compat.local(param) if isinstance(param, DTensor) else param
-                room = _join(twin, group, param, shard, room)
-
-    def closed() -> Any:
-        loss = closure() if closure else None
-        follow()
-        return loss
-
-    follow()
-    return twin, closure and closed
-
-
-def local_twin(optimizer: optim.Optimizer) -> optim.Optimizer | None:
-    """Returns a copy of `optimizer` over the plain local shards, valid for one step.
-
-    Returns None if that is not possible, as when the step has state to create. The caller has
-    turned `__torch_function__` off.
-    """
-    if not takes_small_groups(optimizer):
-        return None
-    twin = _like(optimizer, state=defaultdict(dict))
+    twin, groups, room, latest = hollow_twin(optimizer), list[dict[str, Any]](), 0, -1
+    twin.state, twin.param_groups = defaultdict(dict), groups
+    stepped: list[tuple[DTensor, State, Tensor, State]] = []
     try:
-        for group in optimizer.param_groups:
-            _add_group(twin, group, optimizer.state)
-    except _Unsuitable:
-        return None
-    return twin
+        for weight, place in places.items():
+            param = weight.param
+            shard, state = compat.local(param), optimizer.state.get(param, {})
+            if room <= 0 or place[0] != latest:
+                groups.append({**optimizer.param_groups[place[0]], "params": []})
+                room, latest = _GROUP_BYTES["cpu" if shard.is_cpu else "cuda"], place[0]
+            groups[-1]["params"].append(shard)
+            room -= weight.width * weight.dtype.itemsize
+            given = {"": compat.grad_of(param), **state}
+            if not compat.are_placed_as(param, given.values()):
+                given = _conformed(Entry(optimizer, weight, place), given)
+            local = {k: compat.local(v) if isinstance(v, DTensor) else v for k, v in given.items()}
+            stepped.append((param, state, shard, local))
+            compat.set_any_grad(shard, local.pop(""))
+            twin.state[shard] = local
+        if groups:
+            compat.without_step_hooks(type(twin).step)(twin)
+    finally:
+        for param, state, shard, local in stepped:
+            shard.grad = None
+            if len(local) != len(state) or state.get("momentum_buffer", True) is None:
+                _publish(optimizer.state[param], local, param)
 
 
-def in_parts(twin: optim.Optimizer, first: Sequence[Sequence[Tensor]]) -> list[optim.Optimizer]:
-    """Splits `twin` into one optimizer per list in `first` and one for the rest, emptying it."""
-    places = {id(param): place for place, params in enumerate(first) for param in params}
-    parts = [_like(twin) for _ in range(len(first) + 1)]
-    for group in twin.param_groups:
-        members = defaultdict(list)
-        for own, param in zip(group["params"], group[_SOURCES], strict=True):
-            members[places.get(id(param), -1)].append(own)
-        for place, params in members.items():
-            parts[place].param_groups.append({**group, "params": params})
-    twin.param_groups = _no_params(twin)
-    return parts
+def _conformed(entry: Entry, values: State) -> State:
+    """Shards a gradient or a state that the script has set or loaded in another layout."""
+    for name, value in values.items():
+        if name not in _SCALARS and isinstance(value, Tensor) and value.shape == entry.shape:
+            values[name] = entry.conformed(value, entry.dims)
+    entry.state.update((name, value) for name, value in values.items() if name)
+    return values
 
 
-def _like(optimizer: optim.Optimizer, **changes: Any) -> optim.Optimizer:
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=_no_params(optimizer), **changes)
-    return twin
-
-
-def _no_params(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
-    """Returns one empty group. With no group, torch on a GPU warns as if it were capturable."""
-    return [{**optimizer.param_groups[0], "params": [], _SOURCES: []}]
-
-
-def _add_group(twin: optim.Optimizer, group: dict[str, Any], states: dict[Any, Any]) -> None:
-    if group.get("differentiable"):
-        raise _Unsuitable
-    is_sgd, room = type(twin) is optim.SGD, 0
-    needed = ["momentum_buffer"] * bool(group["momentum"]) if is_sgd else ["exp_avg"]
-    for param in group["params"]:
-        if (grad := param.grad) is None:
-            continue
-        state = states.get(param) or {}
-        if any(state.get(name) is None for name in needed):
-            raise _Unsuitable
-        own = param
-        if isinstance(param, DTensor):
-            placements = param.placements
-            own = compat.local(param).detach()
-            if grad.dtype != own.dtype:
-                raise _Unsuitable
-            own.grad = _shard(grad, placements)
-            state = {k: v if k == "step" else _shard(v, placements) for k, v in state.items()}
-        twin.state[own] = state
-        room = _join(twin, group, own, own, room)
-        twin.param_groups[-1].setdefault(_SOURCES, []).append(param)
-
-
-def _join(twin: optim.Optimizer, like: dict[str, Any], param: Any, shard: Tensor, room: int) -> int:
-    """Adds `param` to the last group if that has `room`, or else to a new one. Gives its room."""
-    if room <= 0:
-        twin.param_groups.append({**like, "params": []})
-        room = _GROUP_BYTES["cpu" if shard.is_cpu else "cuda"]
-    twin.param_groups[-1]["params"].append(param)
-    return room - shard.numel() * shard.itemsize
-
-
-def _shard(value: Any, placements: Any) -> Tensor:
-    if not isinstance(value, DTensor) or value.placements != placements:
-        raise _Unsuitable
-    return compat.local(value)
+def _publish(state: State, local: State, param: Tensor) -> None:
+    """Gives the optimizer the state that its own code has just made for a shard."""
+    for name, value in local.items():
+        if state.get(name) is None:
+            is_sharded = name not in _SCALARS and isinstance(value, Tensor)
+            state[name] = compat.dtensor_like(value, param) if is_sharded else value

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of
-from fsdpc.runtime.model.optimizers.elementwise import largest_group, takes_small_groups
-from fsdpc.runtime.model.optimizers.shards import entries_of
-from fsdpc.runtime.model.optimizers.steps import find_live, watch_steps, weights_of
+from fsdpc.runtime.model.optimizers.elementwise import STATE, is_elementwise, largest_group
+from fsdpc.runtime.model.optimizers.shards import entries_of, places_of
+from fsdpc.runtime.model.optimizers.steps import find_live, watch_steps
 from fsdpc.runtime.model.parameter import successor
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors.owners import weight_of
@@ -25,17 +25,15 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
     trainable = {weight for weight in weights if weight.trainable}
     if not trainable:
         return 0, 0, 0
-    optimizers = [
-        each for each in watch_steps().known if not trainable.isdisjoint(weights_of(each))
-    ]
+    optimizers = [each for each in watch_steps().known if not trainable.isdisjoint(places_of(each))]
     if not optimizers:
-        optimizers = [each for each in find_live() if not trainable.isdisjoint(weights_of(each))]
+        optimizers = [each for each in find_live() if not trainable.isdisjoint(places_of(each))]
         if not optimizers and assume_one:  # not built yet, so allow for AdamW
             total = sum(weight.shard_bytes for weight in trainable)
             return 2 * total, total, 0
     state = step = existing = 0
     for optimizer in optimizers:
-        mine = [weight for weight in weights_of(optimizer) if weight in trainable]
+        mine = [weight for weight in places_of(optimizer) if weight in trainable]
         if (algorithm := algorithm_of(optimizer)) is not None:
             entries = [entry for entry in entries_of(optimizer) if entry.weight in trainable]
             with compat.no_torch_function():
@@ -51,17 +49,6 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
     return max(state, existing), step, existing
 
 
-# The tensors of a parameter's size that each of torch's optimizers keeps: some always, and one more
-# for each of these settings that is on.
-_STATE: dict[type[Optimizer], tuple[int, Sequence[str]]] = {
-    optim.SGD: (0, ["momentum"]),
-    optim.Adam: (2, ["amsgrad"]),
-    optim.RMSprop: (1, ["momentum", "centered"]),
-    **dict.fromkeys((optim.Adagrad, optim.ASGD), (1, [])),
-    **dict.fromkeys((optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop), (2, [])),
-}
-
-
 def _state_copies(optimizer: Optimizer) -> dict[Weight, int]:
     """Each weight's state over its own size. Empty for an optimizer that is not one of torch's.
 
@@ -70,7 +57,7 @@ def _state_copies(optimizer: Optimizer) -> dict[Weight, int]:
     """
     return {
         weight: always + sum(bool(group.get(name)) for name in settings)
-        for kind, (always, settings) in _STATE.items()
+        for kind, (always, settings) in STATE.items()
         if isinstance(optimizer, kind)
         for group in optimizer.param_groups
         for param in group["params"]
@@ -100,7 +87,7 @@ def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: int) ->
     coupled = bool(settings.get("weight_decay")) and not settings.get("decoupled_weight_decay")
     temporaries = coupled + (copies >= 2 or not coupled)
     is_cpu = compat.local(weights[0].param).is_cpu
-    group = largest_group(sizes, is_cpu) if takes_small_groups(optimizer) else sum(sizes)
+    group = largest_group(sizes, is_cpu) if is_elementwise(optimizer) else sum(sizes)
     return temporaries * group if foreach else 3 * max(sizes)
 
 

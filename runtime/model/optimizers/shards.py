@@ -19,6 +19,7 @@ from fsdpc.runtime.tensors.owners import weight_of
 from fsdpc.runtime.tensors.pieces import part_of
 
 State = dict[str, Any]
+Place = tuple[int, int]  # the index of a parameter's group, and its index there
 # For each dimension of a tensor of the state, the weight's that it runs along, if any.
 Dims = Sequence[int | None]
 
@@ -30,8 +31,7 @@ class Entry:
     `own_axes` of its mesh. `weight.comm` shards the result along `dim`, on the mesh's `axis`.
     """
 
-    def __init__(self, optimizer: Optimizer, weight: Weight, place: tuple[int, int]) -> None:
-        """`place` is the index of its group, and its index there."""
+    def __init__(self, optimizer: Optimizer, weight: Weight, place: Place) -> None:
         self.optimizer, self.place, param = optimizer, place, weight.param
         cuts = [compat.sharded_dim(each) for each in param.placements]
         self._locate(weight, optimizer.param_groups[place[0]], cuts, compat.local(param).detach())
@@ -141,14 +141,18 @@ class Algorithm(Protocol):
         """Bytes of their state on the device, and of the step's temporaries."""
 
 
+def places_of(optimizer: Optimizer) -> dict[Weight, Place]:
+    return {
+        weight: (number, index)
+        for number, group in enumerate(optimizer.param_groups)
+        for index, param in enumerate(group["params"])
+        if (weight := weight_of(successor(param))) is not None
+    }
+
+
 def entries_of(optimizer: Optimizer) -> list[Entry]:
     with compat.no_torch_function():
-        return [
-            Entry(optimizer, weight, (number, index))
-            for number, group in enumerate(optimizer.param_groups)
-            for index, param in enumerate(group["params"])
-            if (weight := weight_of(successor(param))) is not None
-        ]
+        return [Entry(optimizer, *each) for each in places_of(optimizer).items()]
 
 
 def by_mesh(entries: Iterable[Entry]) -> list[list[Entry]]:

@@ -121,7 +121,7 @@ def end_with_early_gathers(last):
     for _ in range(3):
         model(torch.ones(2, 4)).sum().backward()
         optimizer.step()
-    assert model_state_for(model).coordinator.residents.held
+    assert model_state_for(model).coordinator.copies.held
     if last == "backward":
         model(torch.ones(2, 4)).sum().backward()
     if dist.get_rank():
