@@ -83,7 +83,7 @@ def replay(recorded: list[list[Exchange]], size: int) -> Cost:
 
     def play(rank: int) -> None:
         channel = Channel(groups[rank], size)
-        for message, merge, _ in recorded[rank % len(recorded)]:
+        for message, merge in recorded[rank % len(recorded)]:
             channel.reduce(message, merge)
 
     with ThreadPoolExecutor(size) as pool:

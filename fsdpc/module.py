@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.unit_call import deposit_unplanned
 from fsdpc.runtime.comm.communicator import Communicator
 from fsdpc.runtime.comm.transport import CustomTransport
-from fsdpc.runtime.execution.unit_call import deposit_unplanned
 from fsdpc.runtime.model.boundary import Boundary
 from fsdpc.runtime.model.interceptor import boundary_of, require_model_state
 from fsdpc.runtime.model.state import ModelState

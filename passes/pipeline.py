@@ -20,10 +20,10 @@ from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.defer_products import DeferProducts
 from fsdpc.passes.transforms.gather_early import GatherEarly
 from fsdpc.passes.transforms.hoist_gathers import HoistGathers
-from fsdpc.passes.transforms.insert_all_gathers import InsertAllGathers
-from fsdpc.passes.transforms.insert_all_reduces import InsertAllReduces
-from fsdpc.passes.transforms.insert_recomputes import InsertRecomputes
-from fsdpc.passes.transforms.insert_reduce_scatters import InsertReduceScatters
+from fsdpc.passes.transforms.insert.all_gathers import InsertAllGathers
+from fsdpc.passes.transforms.insert.all_reduces import InsertAllReduces
+from fsdpc.passes.transforms.insert.recomputes import InsertRecomputes
+from fsdpc.passes.transforms.insert.reduce_scatters import InsertReduceScatters
 from fsdpc.passes.transforms.keep_weights import KeepWeights
 from fsdpc.passes.transforms.overlap_reductions import OverlapReductions
 from fsdpc.passes.transforms.peel import Peel

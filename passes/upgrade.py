@@ -3,7 +3,8 @@
     version 1   its verifier left some bytes out of the budget
     version 2   the costs could hold buffers for the whole step, as multiples of the largest bucket
 
-Neither wrote `fsdp.version`. Only the second has `lost_seconds_per_byte` in its costs.
+Neither wrote `fsdp.version`, or had `fsdp.update`.
+Only the second has `lost_seconds_per_byte` in its costs.
 """
 
 from dataclasses import replace
@@ -40,6 +41,7 @@ def upgrade(step: Step) -> None:
         step.put(Costs.ATTRIBUTE, fields)
     step.put(VERSION_ATTRIBUTE, VERSION)
     check_structure(step)
+    step.add_update()
     if any(scratch):
         _count_as_other(step, *scratch)
     if is_first and not pending(step):

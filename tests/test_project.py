@@ -42,8 +42,7 @@ def imports(tree):
 
 def test_no_folder_has_many_files():
     folders = Counter(path.parent for each in ("fsdpc", *FOLDERS) for path in sources(each))
-    del folders[ROOT / "passes/transforms"]  # one pass to a file, in the order of the pipeline
-    assert max(folders.values()) <= 16, folders.most_common(1)  # with its __init__.py
+    assert max(folders.values()) <= 15, folders.most_common(1)  # with its __init__.py
 
 
 @pytest.mark.parametrize("folder", ["fsdpc", "compiler", "runtime"])

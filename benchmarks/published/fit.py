@@ -14,7 +14,7 @@ import torch
 from benchmarks.published.forecasts import Forecasts
 from benchmarks.published.runs import Run
 from fsdpc.compiler.offline.devices import NODE
-from fsdpc.compiler.offline.roofline import Kernel
+from fsdpc.compiler.offline.gpus.roofline import Kernel
 
 # Far from any answer, so that the result owes nothing to the presets.
 _START = {

@@ -25,8 +25,9 @@ from fsdpc.compiler.capture.caches import with_cache_entry
 from fsdpc.compiler.capture.collectors import with_collector
 from fsdpc.compiler.capture.hub_kernels import with_own_code
 from fsdpc.compiler.capture.masks import attention_with_aligned_mask
-from fsdpc.compiler.capture.regions import Regions
+from fsdpc.compiler.capture.regions import Region, Regions
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.model.boundary import Body, Boundary
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,25 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 _call_module = compat.call_module
+
+
+class _OneGraph:
+    """A graph that covers a whole unit call. Each run of it has the same side effects."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.hides_weights = False  # its first run left the script no reference to a weight
+
+    def run(self, *args: Any) -> Any:
+        iteration = self.region.coordinator.iteration
+        call = iteration.calls.stack[-1] if iteration and iteration.calls.stack else None
+        if not isinstance(call, UnitCall):
+            return self.region.run(*args)
+        call.is_one_graph = True
+        if not self.hides_weights:
+            call.on_close = functools.partial(setattr, self, "hides_weights")
+        is_direct = self.hides_weights and call.iteration.meter.profiler is None
+        return self.region.run(*args, call=call if is_direct else None)
 
 
 class Capture:
@@ -120,16 +140,8 @@ class Capture:
         is_whole = reason and not reason.graph_break and compat.traced_code() in self.entries
         # A write by a Triton kernel of the script's moves no version.
         if is_whole and not (compat.has_triton_kernel(graph) and region.may_write_weights):
-            return functools.partial(self._run_whole, region.run)
+            return _OneGraph(region).run
         return region.run
-
-    def _run_whole(self, run: Callable[..., Any], *args: Any) -> Any:
-        """Runs a graph that covers a whole unit call, and notes that each of its writes changes a
-        tensor's version. See Note [Writes through data].
-        """
-        if (iteration := self.regions.coordinator.iteration) and iteration.calls.stack:
-            iteration.calls.stack[-1].is_one_graph = True
-        return run(*args)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:

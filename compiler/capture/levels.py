@@ -10,10 +10,10 @@ from torch.fx import GraphModule
 
 from fsdpc.compiler.capture.slices import ForwardGraph, Slice, work
 from fsdpc.runtime import compat
-from fsdpc.runtime.execution import recompute
+from fsdpc.runtime.calls import recompute
+from fsdpc.runtime.calls.recompute import Rebuild
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.coordinator import Coordinator
-from fsdpc.runtime.execution.recompute import Rebuild
 
 
 class Levels:

@@ -1,13 +1,12 @@
 """Finds the products in a backward graph that are weights' gradients, for the runtime to run.
 
-See Note [Products] in runtime/execution/products.py.
+See Note [Products] in runtime/calls/products.py.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import sympy
@@ -18,19 +17,19 @@ from torch.fx import GraphModule, Node
 from fsdpc.compiler.capture.footprint import bytes_of
 from fsdpc.compiler.capture.slices import copy_work, work
 from fsdpc.runtime import compat
-from fsdpc.runtime.execution.products import Product, Products, weight_at
+from fsdpc.runtime.calls.products import Product, Products, current, weight_at
 from fsdpc.runtime.profiling.recorder import Profiler
 
 aten = torch.ops.aten
 _CASTS = (torch.ops.prims.convert_element_type.default, compat.to_copy)
-_running: ContextVar[Products] = ContextVar("products")
 
 
 def _product(left: Tensor, right: Tensor, number: int) -> Tensor:
     """Hands one product to the runtime. The empty result is a graph output, so that no pass drops
     the call.
     """
-    _running.get().run(number, left, right)
+    assert current.products is not None
+    current.products.run(number, left, right)
     return _empty(left.device, left.dtype)
 
 
@@ -102,7 +101,7 @@ class WeightGradients:
         profiler.computed(self.work, "")
         if len(edges := node.next_functions) != self.inputs:
             return
-        taken = {e[1]: each for each in self.found if (e := weight_at(edges, each.product))}
+        taken = {e[1]: each for each in self.found if (e := weight_at(edges, each.product.edge))}
         sources = {number // 2 for each in taken.values() for number in each.product.operands}
         operands = [self.operands[each] for each in sources]
         size = sympy.sympify(sum(size for size, _ in operands)).xreplace(sizes)
@@ -119,12 +118,13 @@ class WeightGradients:
         positions, products = [e.position for e in self.found], [e.product for e in self.found]
 
         def run(arguments: list[Any]) -> Sequence[Any]:
-            token = _running.set(running := Products(products, inputs))
+            outer, running = current.products, Products(products, inputs)
+            current.products = running
             try:
                 with compat.no_autocast():
                     outputs = list(kernels(arguments))
             finally:
-                _running.reset(token)
+                current.products = outer
             for number, position in enumerate(positions):
                 outputs[position] = running.gradients[number]
             return outputs

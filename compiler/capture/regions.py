@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -17,6 +18,9 @@ from fsdpc.compiler.capture.footprint import Footprint
 from fsdpc.compiler.capture.levels import Levels
 from fsdpc.compiler.capture.products import WeightGradients
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls import layer_node
+from fsdpc.runtime.calls.second_order import Graph, Rerun
+from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.profiling.recorder import Profiler
@@ -66,12 +70,21 @@ class Region:
         weights = {i for i, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)}
         wrapped = {i for i in weights if not isinstance(inputs[i], DTensor)}
         self.weights = weights
+        self.uncompiled: Graph | None = None  # if it has a backward
         self.may_write_weights = True  # until its forward has been analysed
 
         def before_split(joint: torch.fx.Graph) -> None:
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
 
+        def around_forward(half: compat.TrainingForward) -> Levels:
+            levels = Levels(half, coordinator, allowance or int, obstacle)
+            self.uncompiled = Graph(graph.forward, _present_autocast(coordinator.peers.device))
+            levels.graph.describe(self.uncompiled, weights)
+            return levels
+
+        self.halves: compat.Halves | None = None  # see Note [Layer nodes]
+        self.binding: layer_node.Binding | None = None
         self.kernels = compat.compile_kernels(
             graph,
             inputs,
@@ -79,8 +92,9 @@ class Region:
             before_split=before_split,
             on_graph=self._analyse,
             stand_in=stand_in,
-            around_forward=lambda half: Levels(half, coordinator, allowance or int, obstacle),
+            around_forward=around_forward,
             around_backward=self._take_products,
+            on_halves=functools.partial(setattr, self, "halves"),
         )
         # Kernels may assume things of symbolic sizes. Every other user must guard on them too.
         sizes, shapes = _symbolic_sizes(values), compat.shape_environment()
@@ -113,10 +127,23 @@ class Region:
             compat.shape_environment().evaluate_guards_expression(self.assumptions, sizes)
         )
 
-    def run(self, *args: Any) -> Any:
-        iteration = self.coordinator.iteration
-        try:
+    def run(self, *args: Any, call: UnitCall | None = None) -> Any:
+        """`call` is the unit call that this region covers, if that hides all its weights."""
+        iteration, graph = self.coordinator.iteration, self.uncompiled
+        if graph is None:
             return self._run(iteration, args)
+        try:
+            rerun = Rerun(graph, iteration, args)
+            if call and self.binding and self.binding.halves.backward and not compat.is_profiling():
+                outputs = layer_node.run(self.binding, call, args, rerun)
+                if outputs is not None:
+                    return outputs
+            outputs = self._run(iteration, args)
+            rerun.attach(args, outputs)
+            if self.halves is not None and self.binding is None:
+                self.halves.marks = [dict(vars(each)) for each in outputs]
+                self.binding = layer_node.Binding(self.halves, sorted(self.weights), args)
+            return outputs
         finally:
             if iteration is not None:
                 iteration.meter.activations.dropping.clear()
@@ -227,6 +254,12 @@ class Regions:
 def current_layer(coordinator: Coordinator[Any]) -> str:
     calls = coordinator.iteration and coordinator.iteration.calls.stack
     return calls[-1].label if calls else "the model"
+
+
+def _present_autocast(device: torch.device) -> Callable[[], Any]:
+    kind = "cpu" if device.type == "meta" else device.type
+    dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, kind, dtype, is_on)
 
 
 def _new_nodes(args: Sequence[Any], outputs: Sequence[Any]) -> set[Any]:

@@ -17,7 +17,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from fsdpc.compiler.capture.footprint import is_alias, stored_nodes
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls import second_order
 from fsdpc.runtime.compat.nested import tensors_in
+
+_FEW_BYTES = 1 << 16
 
 
 class Slice(NamedTuple):
@@ -60,6 +63,25 @@ class ForwardGraph:
         """All of the graph, for running its own kernels again."""
         dropped = [at for at, node in self.saved.items() if _base(node) not in self.alive]
         return Slice(self.nodes, list(range(len(self.inputs))), [], dropped, True)
+
+    def describe(self, graph: second_order.Graph, weights: Collection[int]) -> None:
+        """Fills in what running the region again needs. `weights` are input positions."""
+        needed = set(self.saved.values())
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        places = {node: compat.input_position(node) for node in self.inputs}
+        others = {node: at for node, at in places.items() if at is not None and at not in weights}
+        bases = set(map(_base, self.saved.values())) - (places.keys() - others.keys())
+        unsaved = sum(_bytes(node) for node in others if node in needed and node not in bases)
+        # An index must keep its values, whatever depends on it, or the op could fail.
+        graph.needed = {at for node, at in others.items() if node in needed or not _is_float(node)}
+        graph.written = {
+            others[self.inputs[at]] for at in self.written if self.inputs[at] in others
+        }
+        graph.has_small_inputs = unsaved <= max(sum(map(_bytes, bases)) // 4, _FEW_BYTES)
+        if any(map(_is_random, self.nodes)) or not self.can_rerun:
+            graph.obstacle = "it draws random numbers, communicates, or has a data-dependent size"
 
     def _slice(self, is_costly: Callable[[Node], bool]) -> Slice:
         saved, known, kept = set(self.saved.values()), set(self.inputs), set[Node]()
@@ -129,6 +151,10 @@ def _base(node: Node) -> Node:
 def _is_dense(node: Any) -> bool:
     value = node.meta.get("val") if isinstance(node, Node) else None
     return isinstance(value, Tensor) and compat.is_plain_fake(value)
+
+
+def _is_float(node: Node) -> bool:
+    return _is_dense(node) and node.meta["val"].is_floating_point()
 
 
 def _name(node: Node) -> str:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fsdpc.compiler.schedule.planning import CompiledPlan, Decision
+from fsdpc.compiler.schedule.planning import Compiled, CompiledPlan, Decision
 from fsdpc.passes.analysis import levels, links
 from fsdpc.passes.ir.formulas import aligned, evaluate, show_bytes, show_seconds
+from fsdpc.passes.pipeline import pass_name
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.state import ModelState
+
+_OPTIONAL = {"defer-products": "deferred products", "gather-early": "early gathers"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,19 @@ def explain(model: nn.Module) -> Explanation:
         lines += [
             f"  another plan serves M >= {least}" for least, each in plan.serves if least > count
         ]
+    if off := _features_off(model_state, chosen):
+        lines += ["", "Off in this plan:", *(f"  {name:<22} {why}" for name, why in off.items())]
     return Explanation(forecast.peak, int(wire), seconds + optimizer, "\n".join(lines))
+
+
+def _features_off(model_state: ModelState, chosen: Compiled) -> dict[str, str]:
+    off, names = dict(chosen.off), set(map(pass_name, chosen.lowering.passes))
+    if "early gathers" in off:
+        off["early gathers"] = model_state.early_obstacle() or off["early gathers"]
+    for name, feature in _OPTIONAL.items():
+        if name not in names:
+            off.setdefault(feature, f"options['passes'] leaves out {name}")
+    return off
 
 
 def _weights(decisions: list[Decision]) -> list[str]:

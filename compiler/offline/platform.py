@@ -21,9 +21,9 @@ from torch.fx import Graph, GraphModule, Node
 from fsdpc.compiler.capture.footprint import is_alias
 from fsdpc.compiler.capture.regions import current_layer
 from fsdpc.compiler.offline.errors import PlanError
-from fsdpc.compiler.offline.gpu_ops import as_on_a_gpu
+from fsdpc.compiler.offline.gpus.ops import as_on_a_gpu
+from fsdpc.compiler.offline.gpus.roofline import Kernel, kernel_of, kernels_of
 from fsdpc.compiler.offline.parallel.exchanges import Exchange, exchanges_of
-from fsdpc.compiler.offline.roofline import Kernel, kernel_of, kernels_of
 from fsdpc.compiler.offline.values import WEIGHTS, UnknownValue, Values
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.platform import PLATFORMS, CudaPlatform, Platform

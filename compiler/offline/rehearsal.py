@@ -20,14 +20,14 @@ from torch.utils import checkpoint
 from fsdpc.compiler.capture.frames import Capture
 from fsdpc.compiler.capture.regions import Regions
 from fsdpc.compiler.offline.errors import PlanError
-from fsdpc.compiler.offline.gpu_ops import ATTENTION
+from fsdpc.compiler.offline.gpus.ops import ATTENTION
+from fsdpc.compiler.offline.gpus.roofline import Kernel
 from fsdpc.compiler.offline.models import Example
 from fsdpc.compiler.offline.parallel.cutting import cut
 from fsdpc.compiler.offline.parallel.exchanges import Exchange
 from fsdpc.compiler.offline.parallel.plans import Plans
 from fsdpc.compiler.offline.platform import OfflinePlatform
 from fsdpc.compiler.offline.repeats import Repeats
-from fsdpc.compiler.offline.roofline import Kernel
 from fsdpc.compiler.offline.values import keep_constants
 from fsdpc.compiler.offline.workloads.arithmetic import Arithmetic
 from fsdpc.compiler.options import Options

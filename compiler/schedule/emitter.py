@@ -67,10 +67,10 @@ def resident_buckets(step: Step) -> list[list[str]]:
     return [[w.fqn for w in weights_of(each)] for each in shards if settings_of(each).resident]
 
 
-def deferred_weights(step: Step) -> list[str]:
-    """The names of the weights whose gradient products are deferred to an `fsdp.products`."""
-    shards = (shard for op in step.find(ProductsOp, step.body) for shard in op.writes)
-    return [weight.fqn for shard in shards for weight in weights_of(shard)]
+def deferred_weights(step: Step) -> list[tuple[str, str]]:
+    """The layers and the weights whose gradient products are deferred to an `fsdp.products`."""
+    ops = step.find(ProductsOp, step.body)
+    return [(op.layer or "", w.fqn) for op in ops for shard in op.writes for w in weights_of(shard)]
 
 
 def early_buckets(step: Step) -> list[list[str]]:
@@ -83,7 +83,7 @@ def load(
     weights: Mapping[str, Weight],
     path: Path | None = None,
     resident: Sequence[Sequence[str]] = (),
-    deferred: Sequence[str] = (),
+    deferred: Sequence[tuple[str, str]] = (),
     early: Sequence[Sequence[str]] = (),
 ) -> Program:
     """Writes `source` to a file and loads it, so that tracebacks and debuggers can show it."""
@@ -91,11 +91,12 @@ def load(
     path = path or _scratch_folder() / f"step_{digest}.py"
     path.write_text(source, encoding="utf-8")
     buckets = [[weights[name] for name in names] for names in resident]
-    late = frozenset(weights[name] for name in deferred)
+    late = frozenset((layer, weights[name]) for layer, name in deferred)
     first = [[weights[name] for name in names] for names in early]
     defined = runpy.run_path(str(path))
     rounding = parse_rounding(defined.get("ROUNDED", {}), weights)
-    return Program(digest, defined["step"], weights, buckets, late, first, rounding=rounding)
+    settings = {"rounding": rounding, "chunk": defined.get("CHUNK", 0)}
+    return Program(digest, defined["step"], weights, buckets, late, first, **settings)
 
 
 @functools.cache
@@ -132,6 +133,8 @@ class _Emitter:
         if step.carried:
             self.write(2, f"{self.listed(step.carried)} = {self.listed(step.repeat.operands)}")
         self.block(step.after, 1)
+        for chunk in {op.chunk for op in step.find(LossOp, step.body) if op.chunk}:
+            self.lines.append(f"\n\nCHUNK = {chunk}  # the loss's tokens at a time")
         if rounded := [weight for weight in step.find(WeightOp) if weight.rounded]:
             self.lines.append(_ROUNDED)
             self.lines += [*(f"    {w.fqn!r}: {w.gather_dtype!r}," for w in rounded), "}"]

@@ -67,6 +67,8 @@ def import_step(
                 declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
         if site.kind != LOSS:
             attrs["layer"] = site.label
+        elif chunk := max(each.chunk for each in trace.sites):
+            attrs["chunk"] = chunk
         if site.regions:
             attrs["regions"] = site.regions
         reads, writes = (
@@ -75,6 +77,7 @@ def import_step(
         step.body.append(step.site(f"fsdp.{site.kind}", reads, writes, **attrs))
         step.body[-1].locate(site.label, sources.get(site.label))
     step.commit()
+    step.add_update()
     return step
 
 

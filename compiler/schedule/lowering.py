@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fsdpc.passes.ir.costs import Costs, Forecast
 from fsdpc.passes.ir.step import Step
+from fsdpc.passes.ir.structure import leave_off
 from fsdpc.passes.pipeline import PIPELINE, Pass, run_passes
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.passes.transforms.bucket import Bucket
@@ -53,4 +54,7 @@ class Lowering:
         passes = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in self.passes]
         passes = [each for each in passes if not isinstance(each, DeferProducts)]
         plain = Lowering(self.imported, passes)
-        return plain, plain.run(stages)
+        step = plain.run(stages)
+        if len(passes) < len(self.passes) and step.update is not None:
+            leave_off(step, "deferred products", "the budget has no room for their operands")
+        return plain, step

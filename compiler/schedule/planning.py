@@ -25,6 +25,7 @@ from fsdpc.passes.ir.costs import Costs, Forecast, Link
 from fsdpc.passes.ir.dialect import name_of, settings_of, weights_of
 from fsdpc.passes.ir.formulas import MICROBATCHES, symbolic
 from fsdpc.passes.ir.step import Step
+from fsdpc.passes.ir.structure import OFF
 from fsdpc.passes.pipeline import PIPELINE
 from fsdpc.runtime.comm.buffers import LEAST_BYTES
 from fsdpc.runtime.execution.plan_cache import PlanKey
@@ -60,6 +61,7 @@ class Compiled:
     lowering: Lowering
     levels: list[LayerLevel]
     links: list[LinkUse]
+    off: dict[str, str]  # why it does without each speed-up that it lacks
     reusable: int = 0  # bytes; see Note [Buffer reuse]
 
 
@@ -285,8 +287,8 @@ class StepCompiler:
         early = emitter.early_buckets(step)
         program = emitter.load(source, weights, path, resident, deferred, early)
         levels, links = layer_levels(step), link_uses(step)
-        reusable = self._reusable(step)
-        return Compiled(program, forecast, _decisions(step), lowering, levels, links, reusable)
+        reusable, off = self._reusable(step), step.get(OFF)
+        return Compiled(program, forecast, _decisions(step), lowering, levels, links, off, reusable)
 
     def _reusable(self, step: Step) -> int:
         """The bytes that the buffer pool may hold without raising the step's peak.

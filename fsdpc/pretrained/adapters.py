@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdpc.pretrained import files, internals, shards
+from fsdpc.pretrained import internals, shards
 from fsdpc.pretrained.buffers import seeded
 from fsdpc.pretrained.checkpoint import ADAPTER, Adapter
 from fsdpc.pretrained.conversions import as_named
 from fsdpc.pretrained.filling import Filling
 from fsdpc.pretrained.skeleton import Skeleton
+from fsdpc.pretrained.storage import files
 from fsdpc.pretrained.together import listing, together
 from fsdpc.runtime.model.state import ModelState
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsdpc.pretrained.formats import Entry, read_json, read_tensors
+from fsdpc.pretrained.storage.formats import Entry, read_json, read_tensors
 from fsdpc.pretrained.together import listing
 
 SINGLE = "model.safetensors"

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fsdpc.pretrained import files
 from fsdpc.pretrained.checkpoint import ADAPTER_CONFIG, INDEX, SINGLE, read_index
+from fsdpc.pretrained.storage import files
 
 FILE_BYTES = 50 * 10**9  # as in transformers
 

@@ -15,8 +15,8 @@ from fsdpc.pretrained.buffers import computed_buffers
 from fsdpc.pretrained.checkpoint import open_checkpoint
 from fsdpc.pretrained.conversions import as_named
 from fsdpc.pretrained.filling import Filling
-from fsdpc.pretrained.formats import Entry
 from fsdpc.pretrained.skeleton import Skeleton, on_meta
+from fsdpc.pretrained.storage.formats import Entry
 from fsdpc.pretrained.together import listing, settled_state, together
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import check_not_quantized

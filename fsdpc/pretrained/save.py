@@ -17,8 +17,8 @@ from fsdpc.pretrained import folder as folders
 from fsdpc.pretrained import shards
 from fsdpc.pretrained.adapters import adapter_names, write_adapters
 from fsdpc.pretrained.conversions import Conversion, is_transformers, match, revert
-from fsdpc.pretrained.files import Stored
 from fsdpc.pretrained.skeleton import Skeleton, on_meta
+from fsdpc.pretrained.storage.files import Stored
 from fsdpc.pretrained.together import listing, settled_state, together
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.state import ModelState

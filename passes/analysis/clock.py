@@ -12,11 +12,10 @@ from fsdpc.passes.ir.dialect import (
     RecomputeOp,
     ReduceScatterOp,
     SiteOp,
+    UpdateOp,
     WaitOp,
     name_of,
-    weights_of,
 )
-from fsdpc.passes.ir.op import Op, Value
 
 
 class Span(NamedTuple):
@@ -38,14 +37,12 @@ class Clock(Observer):
         self.ends: dict[Flight, float] = {}
         self.busy = defaultdict[object, float](float)  # until when each link, stream and shard is
         self.early: list[Flight] = []
-        self.written: set[Value] = set()
 
     def compute(self, kind: str, label: str, end: float) -> None:
         self.spans.append(Span("compute", kind, label, self.now, end))
         self.now = end
 
     def site(self, op: SiteOp, reads: list[Flight]) -> None:
-        self.written.update(op.writes)
         label = op.kind if op.layer is None else op.layer
         kind = "backward" if isinstance(op, ProductsOp) else op.kind
         self.compute(kind, label, self.now + self.costs.at_size(op.seconds))
@@ -89,15 +86,14 @@ class Clock(Observer):
         if (end := self.ends.pop(flight, 0.0)) > self.now:
             self.compute("wait", f"{flight.op.kind} of {name_of(flight.shard)}", end)
 
-    def finish(self, end: Op) -> None:
+    def update(self, op: UpdateOp) -> None:
         """The optimizer updates the early buckets first, and at its end waits for their gathers.
         Only that wait is added to `now`.
         """
         if not self.early:
             return
         costs, start = self.costs, self.now
-        trained = {weight for shard in self.written for weight in weights_of(shard)}
-        total = sum(costs.sizes(weight.result).gradient for weight in trained)
+        total = sum(costs.sizes(shard).gradient for shard in op.operands)
         for flight in self.early:
             self.now += costs.optimizer_seconds * costs.sizes(flight.shard).gradient / max(total, 1)
             self.send(flight)

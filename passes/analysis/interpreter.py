@@ -45,7 +45,10 @@ class Observer:
 
     def reshard(self, op: ReshardOp, flight: Flight) -> None: ...
 
-    def finish(self, end: Op) -> None: ...
+    def finish(self, end: Op) -> None:
+        """The program has ended. Only the update may follow."""
+
+    def update(self, op: dialect.UpdateOp) -> None: ...
 
 
 def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
@@ -102,3 +105,6 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
     execute(step.after)
     for each in observers:
         each.finish(step.exit)
+    for each in observers:
+        if isinstance(step.update, dialect.UpdateOp):
+            each.update(step.update)

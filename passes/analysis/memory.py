@@ -25,6 +25,7 @@ class Memory(Observer):
         self.unsent: dict[WeightOp, int] = {}  # bytes of each weight's local gradient
         self.sending: dict[Flight, int] = {}
         self.delivered: set[Value] = set()
+        self.has_reduced = False
         self.arrived = 0  # bytes of offloaded shards' copies, which the next site frees
         losses = (round(costs.at_size(op.live)) for op in step.find(dialect.LossOp))
         freed = sum(map(costs.freed_by, step.find(dialect.ForwardOp, step.body)))
@@ -106,13 +107,15 @@ class Memory(Observer):
         self.live[WEIGHTS] -= self.costs.sizes(flight.shard).unsharded
 
     def finish(self, end: Op) -> None:
-        reduced = bool(self.delivered)
+        self.has_reduced = bool(self.delivered)
         for weight in self.unsent:  # a gradient that stays local gets its `.grad` now
             self.deliver(weight.result)
         self.sample(end, self)
-        if reduced or self.early:
+
+    def update(self, op: dialect.UpdateOp) -> None:
+        if self.has_reduced or self.early:  # else the optimizer waits for a later call
             self.live[ACTIVATIONS] -= self.other_calls
             self.live |= {OPTIMIZER_STEP: self.costs.optimizer_step, BUFFERS: 0, UNSENT: 0}
             self.live[WEIGHTS] += sum(size.unsharded for size in self.early)
             self.live[BUFFERS] += sum(size.gather_buffer for size in self.early)
-            self.sample(end, self)
+            self.sample(op, self)

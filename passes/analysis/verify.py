@@ -84,6 +84,7 @@ class _Rules(Observer):
     """Every rule but the budget. `waiting` has the passes whose absence excuses a fault."""
 
     def __init__(self, step: Step, costs: Costs, count: int, waiting: list[str]) -> None:
+        self.has_update = step.update is not None
         self.sync, self.count, self.waiting, self.started = costs.sync, count, waiting, 0
         self.awaited: dict[Flight, bool] = {}  # a collective leaves once its memory is freed
         self.unsent: dict[dialect.WeightOp, None] = {}
@@ -182,7 +183,8 @@ class _Rules(Observer):
         weights, name = dialect.weights_of(op.shard), name_of(op.shard)
         if not {w for each in self.gathered for w in dialect.weights_of(each)}.isdisjoint(weights):
             raise BrokenRule("early", op, f"is not the step's first gather of {name}")
-        if op.retained or op.ranks or weights[0].parts > 1 or weights[0].offloaded_bytes:
+        is_simple = weights[0].parts == 1 and not weights[0].offloaded_bytes
+        if op.retained or op.ranks or not (is_simple and self.has_update):
             raise BrokenRule("early", op, f"cannot gather {name} in the optimizer's step")
 
     def wait(self, op: dialect.WaitOp, flight: Flight) -> None:

@@ -204,6 +204,8 @@ class ForwardOp(SiteOp, name="fsdp.forward"):
 class LossOp(SiteOp, name="fsdp.loss"):
     """The user's code between forward and backward."""
 
+    chunk: Positive | None = None  # a loss on a head's logits takes this many tokens at a time
+
 
 class BackwardOp(SiteOp, name="fsdp.backward"):
     """Autograd computes until this layer has added to the gradients of `writes`."""
@@ -229,6 +231,15 @@ class RecomputeOp(Op, name="fsdp.recompute"):
 
     layer: str
     level: Positive
+
+
+class UpdateOp(Op, name="fsdp.update"):
+    """The optimizer's step, which changes these weights. It is the step's last op, if it is there.
+
+    `fsdp.costs` has its time and its temporaries. The next step's `early` gathers run inside it.
+    """
+
+    signature = dict(weights=many(SHARD))
 
 
 def backward_of(sites: Sequence[SiteOp]) -> dict[ForwardOp, BackwardOp]:

@@ -13,7 +13,16 @@ from torch_mlir import ir
 
 from fsdpc.passes.ir import bindings
 from fsdpc.passes.ir.bindings import context, diagnosed, from_attribute, to_attribute, to_type
-from fsdpc.passes.ir.dialect import INDEX, SHARD, AllGatherOp, MicrobatchOp, WaitOp
+from fsdpc.passes.ir.dialect import (
+    INDEX,
+    SHARD,
+    AllGatherOp,
+    MicrobatchOp,
+    SiteOp,
+    UpdateOp,
+    WaitOp,
+    weights_of,
+)
 from fsdpc.passes.ir.errors import BrokenRule, InvalidIR
 from fsdpc.passes.ir.op import OPS, Op, Value
 
@@ -39,7 +48,8 @@ module attributes {{{VERSION_ATTRIBUTE} = {VERSION}}} {{
 class Step:
     """`func.func @step(%microbatches)`: the ops `before` its one loop, the `body`, and `after`.
 
-    A pass edits these three lists and then calls `commit`, which makes the module agree.
+    A pass edits these three lists and then calls `commit`, which makes the module agree. `update`
+    is in none of them, and stays last.
     """
 
     def __init__(self, module: Any) -> None:
@@ -63,6 +73,7 @@ class Step:
         self.count = self._value(self.block.arguments[0], None)
         self.body: list[Op] = []
         *ops, self.exit = self._read(self.block)
+        self.update = ops.pop() if ops and isinstance(ops[-1], UpdateOp) else None
         loops = [index for index, op in enumerate(ops) if op.name == "scf.for"]
         nested = [op.raw for op in self.body if op.raw.regions] + [ops[i].raw for i in loops[1:]]
         if nested or not loops:
@@ -187,6 +198,16 @@ class Step:
             attrs[bindings.SEGMENTS] = [len(reads), len(writes)]
         return self.create(name, [*reads, *writes], like=like, **attrs)
 
+    def add_update(self) -> None:
+        """Ends the step with an update of every weight that gets a gradient, if any does."""
+        shards = (shard for op in self.find(SiteOp) for shard in op.writes)
+        written = {weight for shard in shards for weight in weights_of(shard) if not weight.frozen}
+        if written and self.update is None:
+            trained = [op.result for op in self.before if op in written]
+            self.update = self.create("fsdp.update", trained)
+            self._known.remove(self.update)
+            self.commit()
+
     def shard_behind(self, value: Value) -> Value:
         """The shard that a collective, or its result, started from."""
         while value.type != SHARD:
@@ -233,7 +254,7 @@ class Step:
     def commit(self) -> None:
         """Orders the module's ops as the lists do, and erases those that are in none."""
         held = len(self.block.operations) + len(self.loop.raw.regions[0].blocks[0].operations)
-        if held != len(self._known) + 3:  # the loop, its yield and the return
+        if held != len(self._known) + 3 + bool(self.update):  # the loop, its yield and the return
             message = "ops were added or erased through raw MLIR, so the lists cannot be committed"
             raise InvalidIR(message, "structure", self.location)
         kept = self.ops()
@@ -247,10 +268,10 @@ class Step:
             members.add(op)
         dead = {op: None for op in self._known if op not in members}
         # `erase` does not look for uses, and a dangling one would crash the process.
-        for op in (*kept, self.loop, self.repeat):
+        for op in (*kept, self.loop, self.repeat, *filter(None, [self.update])):
             if any(value.op in dead for value in op.operands):
                 raise BrokenRule("structure", op, "uses the result of a removed op")
-        for op in (*self.before, self.loop, *self.after):
+        for op in (*self.before, self.loop, *self.after, *filter(None, [self.update])):
             op.raw.move_before(self.exit.raw)
         for op in self.body:
             op.raw.move_before(self.repeat.raw)

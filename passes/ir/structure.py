@@ -15,6 +15,7 @@ from fsdpc.passes.ir.op import OPS, Op
 from fsdpc.passes.ir.step import Step
 
 PENDING = "fsdp.pending"
+OFF = "fsdp.off"  # for each speed-up that a pass has left out, the reason
 # A step is wrong until these have run. The other passes only make it faster.
 ESSENTIAL = (
     "insert-all-gathers",
@@ -38,11 +39,18 @@ def pending(step: Step) -> list[str]:
     return [] if begun else list(ESSENTIAL)
 
 
+def leave_off(step: Step, feature: str, reason: str) -> None:
+    """Records why the step does without a speed-up, for `explain`."""
+    step.put(OFF, step.get(OFF) | {feature: reason})
+
+
 def check_structure(step: Step) -> None:
     _check_module(step)
     elements = Costs.of(step).elements
     for op in step.ops():
         _check_op(op, elements)
+    for op in step.find(dialect.UpdateOp):
+        raise BrokenRule("structure", op, "must be the step's last op, and its only update")
     _check_declarations(step)
     _check_loop(step)
 
@@ -58,7 +66,7 @@ def _check_module(step: Step) -> None:
             refuse(owner, f"has no field {name!r}. Its fields are {', '.join(kinds)}")
         refuse(owner, fault(fields, kinds))
 
-    kinds = dict.fromkeys((Costs.ATTRIBUTE, Forecast.ATTRIBUTE), kind_of(dict))
+    kinds = dict.fromkeys((Costs.ATTRIBUTE, Forecast.ATTRIBUTE, OFF), kind_of(dict))
     kinds[PENDING] = list_of(one_of(*ESSENTIAL))
     given = {name: value for name in kinds if (value := step.attribute(name)) is not None}
     refuse("the module", fault(given, kinds))

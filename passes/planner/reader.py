@@ -63,7 +63,7 @@ def problem_of(step: Step, costs: Costs) -> tuple[Problem, list[Value]]:
         count=costs.microbatches,
         resident=lasting + buffers,
         buffers=buffers,
-        floor=stepping + sites[-1].live if sent else 0,
+        floor=stepping + sites[-1].live if sent and step.update else 0,
         holding=costs.holding,
         copies=len(step.segments()),
         lost_seconds_per_byte=lost,

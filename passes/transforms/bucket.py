@@ -95,7 +95,7 @@ def _by_layer(step: Step, costs: Costs) -> list[_Group]:
     for weight, uses in sites.items():
         stays = (weight.constant, weight.resident)
         ranks = (weight.link, weight.ranks, weight.replicas, weight.parts)
-        owners = (weight.group, weight.model, pieces.get(weight))
+        owners = (weight.group, weight.model, None if weight.group else pieces.get(weight))
         dtypes = (*owners, weight.dtype, weight.reduce_dtype, *stays, *ranks)
         even = _even(costs.link(weight.link))
         # A large weight that backward does not read, such as an embedding, is not gathered again.

@@ -1,6 +1,6 @@
 """Leaves compute for the end of backward, for the last reductions to hide behind."""
 
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from fsdpc.passes.ir.dialect import (
     Collective,
     ProductsOp,
     SiteOp,
-    WeightOp,
     settings_of,
 )
 from fsdpc.passes.ir.errors import BrokenRule
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
+from fsdpc.passes.ir.structure import leave_off
 
 _MOST_LAYERS = 4
 _PIECES = (1, 2, 4)  # of a layer, each with a reduction of its own
@@ -50,30 +50,49 @@ class DeferProducts:
             if isinstance(op, (Collective, BucketOp, ProductsOp)) or len(step.segments()) > 1:
                 raise BrokenRule("precondition", op, "is too late; defer-products must run first")
         costs, sites = Costs.of(step), step.find(BackwardOp, step.body)
-        if not costs.sync or costs.goal == "min":
-            return
-        writers = Counter(shard for op in sites for shard in op.writes)
-        movable = {
-            op: shards
-            for op in sites[-_MOST_LAYERS - 1 :]
-            if any(settings_of(s).product_seconds for s in op.writes)
-            if (shards := [s for s in op.writes if writers[s] == 1 and _is_free(settings_of(s))])
-        }
-        choices: list[_Choice] = [
-            {op: _pieces(movable[op], count, costs) for op in list(movable)[-layers:]}
-            for layers in range(1, len(movable) + 1)
-            for count in _PIECES
-        ]
-        fitting = [each for each in choices if _fits(each, step, costs)]
-        best = min(fitting, key=lambda each: _seconds(each, sites, costs), default={})
-        compute = sum(costs.at_size(op.seconds) for op in step.find(SiteOp, step.body))
-        gain = _seconds({}, sites, costs) - _seconds(best, sites, costs)
-        if gain > _LEAST_GAIN * compute:
-            _apply(best, step, costs)
+        if sites and (reason := _defer(step, sites, costs)):
+            leave_off(step, "deferred products", reason)
 
 
-def _is_free(weight: WeightOp) -> bool:
-    return weight.group is None and weight.model is None and weight.parts == 1
+def _defer(step: Step, sites: list[BackwardOp], costs: Costs) -> str:
+    """Returns why nothing is deferred, if nothing is."""
+    if not costs.sync:
+        return "nothing is reduced under no_sync"
+    if costs.goal == "min":
+        return "their operands take memory"
+    last = {shard: op for op in sites for shard in op.writes}
+    tail = {
+        op: [shard for shard in op.writes if last[shard] is op]
+        for op in sites[-_MOST_LAYERS - 1 :]
+        if any(settings_of(shard).product_seconds for shard in op.writes if last[shard] is op)
+    }
+    if not tail:
+        return "no weight's gradient in the last layers is a compiled matrix product"
+    movable = {op: free for op, shards in tail.items() if (free := _free(shards, last))}
+    if not movable:
+        return "tensor or expert parallelism has cut the last layers, or they are another model's"
+    choices: list[_Choice] = [
+        {op: _pieces(movable[op], count, costs) for op in list(movable)[-layers:]}
+        for layers in range(1, len(movable) + 1)
+        for count in _PIECES
+    ]
+    if not (fitting := [each for each in choices if _fits(each, step, costs)]):
+        return "the budget has no room for their operands"
+    best = min(fitting, key=lambda each: _seconds(each, sites, costs))
+    compute = sum(costs.at_size(op.seconds) for op in step.find(SiteOp, step.body))
+    if _seconds({}, sites, costs) - _seconds(best, sites, costs) <= _LEAST_GAIN * compute:
+        return "they would gain under 1%"
+    _apply(best, step, costs)
+    return ""
+
+
+def _free(shards: list[Value], written: Collection[Value]) -> list[Value]:
+    """Those of a site's shards that may wait. A group made by hand waits whole, or not at all."""
+    split = {settings_of(shard).group for shard in written if shard not in shards} - {None}
+    weights = {shard: settings_of(shard) for shard in shards}
+    return [
+        s for s, w in weights.items() if w.model is None and w.parts == 1 and w.group not in split
+    ]
 
 
 def _product_seconds(shard: Value, costs: Costs) -> float:
@@ -82,6 +101,7 @@ def _product_seconds(shard: Value, costs: Costs) -> float:
 
 def _pieces(shards: list[Value], count: int, costs: Costs) -> list[_Work]:
     """A layer's other weights, such as its norms, go with the last piece."""
+    count = 1 if any(settings_of(shard).group for shard in shards) else count
     products = [shard for shard in shards if _product_seconds(shard, costs)]
     products.sort(key=lambda shard: -costs.sizes(shard).accumulated)
     total, passed = sum(costs.sizes(shard).accumulated for shard in products), 0

@@ -12,7 +12,6 @@ from fsdpc.passes.ir.dialect import (
     AllGatherOp,
     Declaration,
     LossOp,
-    SiteOp,
     WeightOp,
     settings_of,
     weights_of,
@@ -20,12 +19,13 @@ from fsdpc.passes.ir.dialect import (
 from fsdpc.passes.ir.formulas import show_seconds
 from fsdpc.passes.ir.op import Op
 from fsdpc.passes.ir.step import Step
+from fsdpc.passes.ir.structure import leave_off
 
 # The hosts then wait for each other twice more in a step, so a smaller gain is none.
 _LEAST_SECONDS, _LEAST_SHARE = 1e-3, 0.005
 _MOST_TRIALS = 8
 _NEARLY = 0.95  # of the best gain; the fewest buckets that reach it are taken
-_BY_HAND = ("keep", "reshard_to", "retain", "retained", "forward_prefetch")
+_NO_GAIN = "they would gain under 1 ms, or under 0.5% of a step"
 
 
 class _Trial(NamedTuple):
@@ -48,48 +48,53 @@ class GatherEarly:
     needs = ("apply-reshard-settings", "insert-all-reduces", "insert-recomputes")
 
     def __call__(self, step: Step) -> None:
-        costs = Costs.of(step)
-        if not _is_possible(step, costs) or not (head := _head(step)):
-            return
-        before, least = _simulate(step), _overstatement(costs, head[0])
-        least *= max(_LEAST_SECONDS, _LEAST_SHARE * (before.seconds + costs.optimizer_seconds))
-        if sum(span.end - span.start for span in before.spans if span.kind == "wait") < least:
-            return
-        trials = list(_trials(step, costs, head))
-        gains = [before.seconds - trial.timeline.seconds for trial in trials]
-        if not gains or max(gains) < least:
-            return
-        chosen = next(index for index, gain in enumerate(gains) if gain >= _NEARLY * max(gains))
-        (count, ops, after), gain = trials[chosen], gains[chosen]
-        step.segments()[0][:] = ops
-        for gather in head[:count]:
-            gather.early = True
-            _explain(gather, gain)
-        step.commit()
-        if Forecast.is_on(step):
-            forecast = Forecast.of(step).plus(seconds=-gain)
-            if after.peak_bytes > forecast.peak:
-                parts = {name: size for name, size in after.peak.parts.items() if size}
-                forecast = replace(forecast, peak=after.peak_bytes, parts=parts)
-            forecast.store(step)
+        if step.update is not None and (reason := _gather_early(step, Costs.of(step))):
+            leave_off(step, "early gathers", reason)
 
 
-def _is_possible(step: Step, costs: Costs) -> bool:
-    """A call that finds local gradients is not the first after an optimizer's step."""
-    if not costs.optimizer_seconds or costs.goal == "min" or costs.holding:
-        return False
+def _gather_early(step: Step, costs: Costs) -> str:
+    """Returns why no gather is early, if none is."""
+    if reason := _obstacle(step, costs):
+        return reason
+    if not (head := _head(step)):
+        return "the first gather is rounded or another model's, or the script keeps its weights"
+    before, least = _simulate(step), _overstatement(costs, head[0])
+    least *= max(_LEAST_SECONDS, _LEAST_SHARE * (before.seconds + costs.optimizer_seconds))
+    if sum(span.end - span.start for span in before.spans if span.kind == "wait") < least:
+        return _NO_GAIN
+    if not (trials := list(_trials(step, costs, head))):
+        return "the budget has no room for them beside the optimizer's step"
+    gains = [before.seconds - trial.timeline.seconds for trial in trials]
+    if max(gains) < least:
+        return _NO_GAIN
+    chosen = next(index for index, gain in enumerate(gains) if gain >= _NEARLY * max(gains))
+    (count, ops, after), gain = trials[chosen], gains[chosen]
+    step.segments()[0][:] = ops
+    for gather in head[:count]:
+        gather.early = True
+        _explain(gather, gain)
+    step.commit()
+    if Forecast.is_on(step):
+        forecast = Forecast.of(step).plus(seconds=-gain)
+        if after.peak_bytes > forecast.peak:
+            parts = {name: size for name, size in after.peak.parts.items() if size}
+            forecast = replace(forecast, peak=after.peak_bytes, parts=parts)
+        forecast.store(step)
+    return ""
+
+
+def _obstacle(step: Step, costs: Costs) -> str:
+    if costs.goal == "min":
+        return "they take memory"
+    if costs.holding:
+        return "this call finds local gradients, so it does not follow an optimizer's step"
+    if any(w.parts > 1 or w.offloaded_bytes is not None for w in step.find(WeightOp)):
+        return "a gather of offloaded or partitioned weights needs more than the updated shard"
+    if not costs.optimizer_seconds:
+        return "the optimizer's step has not been timed"
     is_peeled = costs.microbatches == 1 or len(step.segments()) > 1
-    return (
-        is_peeled
-        and any(op.writes for op in step.find(SiteOp))
-        and not any(op.early or op.ahead or op.keep for op in step.find(AllGatherOp))
-        and not any(
-            weight.parts > 1
-            or weight.offloaded_bytes is not None
-            or not weight.attrs.keys().isdisjoint(_BY_HAND)
-            for weight in step.find(WeightOp)
-        )
-    )
+    is_placed = not any(op.early or op.ahead or op.keep for op in step.find(AllGatherOp))
+    return "" if is_peeled and is_placed else "a pass that they need was left out"
 
 
 def _head(step: Step) -> list[AllGatherOp]:
@@ -99,9 +104,9 @@ def _head(step: Step) -> list[AllGatherOp]:
     forward = list(takewhile(lambda op: not isinstance(op, LossOp), step.segments()[0]))
     awaited, seen, head = {gather for gather, _ in step.gathers(forward)}, set[WeightOp](), []
     for op in step.find(AllGatherOp, forward):
+        weights = weights_of(op.shard)
         if op.retained:
             continue
-        weights = weights_of(op.shard)
         is_other = settings_of(op.shard).model or any(weight.rounded for weight in weights)
         if op not in awaited or is_other or not seen.isdisjoint(weights):
             break
@@ -130,8 +135,11 @@ def _trials(step: Step, costs: Costs, head: list[AllGatherOp]) -> Iterator[_Tria
     limit = int(costs.budget * (1 - costs.margin))
     limit = min(limit, Forecast.of(step).budget) if Forecast.is_on(step) else limit
     ops = step.segments()[0]
+    # Where the script has said when to prefetch, the other gathers stay in their places.
+    may_move = not any(weight.forward_prefetch for weight in step.find(WeightOp))
     for count in sorted(counts - {0}):
-        for trial in (_try(step, head, count, each) for each in (_moved_up(ops, head, count), ops)):
+        orders = [*[_moved_up(ops, head, count)] * may_move, ops]
+        for trial in (_try(step, head, count, each) for each in orders):
             if trial.timeline.peak_bytes <= limit:
                 yield trial
                 break

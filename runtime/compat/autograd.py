@@ -92,6 +92,22 @@ def function_nodes(outputs: Sequence[Tensor], first: int) -> list[Any]:
     return [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
 
 
+def compiled_node(outputs: Sequence[Any]) -> Any:
+    """AOTAutograd's node, if one of its call's outputs comes straight from it."""
+    nodes = (each.grad_fn for each in outputs if isinstance(each, Tensor))
+    return next((node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"), None)
+
+
+def will_run(node: Any) -> bool:
+    """Whether this backward needs the node. One that asks only for some gradients may not."""
+    return not backward_is_selective() or torch._C._will_engine_execute_node(node)
+
+
+def without_base(tensor: Tensor) -> Tensor:
+    """An autograd Function must not save or return a view that it made."""
+    return tensor.detach() if tensor._is_view() else tensor
+
+
 def keeps_graph() -> bool:
     """Whether this backward has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

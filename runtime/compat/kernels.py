@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fsdpc.runtime.compat.graphs import size_hint
+from fsdpc.runtime.compat.autograd import keeps_graph
+from fsdpc.runtime.compat.graphs import input_position, size_hint
+from fsdpc.runtime.compat.tensors import strided_copy
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # it may empty the list
 
@@ -25,6 +28,21 @@ class TrainingForward(NamedTuple):
     obstacle: str  # why it cannot be run again, if it cannot
 
 
+@dataclass
+class Halves:
+    """A graph's forward and backward kernels, for a caller that runs them without AOTAutograd.
+
+    `forward` takes the graph's inputs. It gives the results, the saved tensors and the saved sizes.
+    `backward` takes those sizes, those tensors, and a contiguous gradient for each differentiable
+    result. It gives a gradient for each input.
+    """
+
+    forward: Boxed
+    differentiable: list[bool]  # for each result
+    backward: Boxed | None = None  # it compiles at AOTAutograd's first run of it
+    marks: Sequence[dict[str, Any]] = ()  # what AOTAutograd sets on each result, for Dynamo
+
+
 def compile_kernels(
     graph: GraphModule,
     inputs: Sequence[Any],
@@ -35,6 +53,7 @@ def compile_kernels(
     stand_in: Callable[[GraphModule], Callable[..., Any]] | None = None,
     around_forward: Callable[[TrainingForward], Boxed],
     around_backward: Callable[[GraphModule, Sequence[Node], Callable[[], Boxed]], Boxed],
+    on_halves: Callable[[Halves], None],
 ) -> Callable[..., Any]:
     """Runs AOTAutograd, then Inductor with the settings `inductor` unless that is None.
 
@@ -43,6 +62,7 @@ def compile_kernels(
     `around_forward` gives a function to run in place of a training forward's kernels.
     `around_backward(half, the forward's inputs, compile)` may also edit the half first. Python
     must then run at each call, so CUDA graphs rule it out, and so does tuning the products.
+    `on_halves` is called if AOTAutograd's wrappers have nothing to add to the kernels.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config, partitioners
@@ -57,9 +77,25 @@ def compile_kernels(
 
     primals: list[Node] = []
 
+    made: list[tuple[Any, Halves]] = []  # with AOTAutograd's metadata
+
     def around(forward: TrainingForward) -> Boxed:
         primals[:] = forward.module.graph.find_nodes(op="placeholder")
-        return around_forward(forward)
+        about = torch._guards.TracingContext.get().fw_metadata
+        assert about is not None
+        halves = Halves(around_forward(forward), [e.requires_grad for e in about.output_info])
+        made.append((about, halves))
+        if _needs_no_wrappers(about, primals, len(inputs)):
+            on_halves(halves)
+        return halves.forward
+
+    def finish_backward(half: GraphModule, kernels: Boxed) -> Boxed:
+        about, halves = made[-1]
+        kernels = _keeping_donated(kernels, about)
+        tangents = [n for n in half.graph.find_nodes(op="placeholder") if "tangents" in n.name]
+        if len(tangents) == sum(halves.differentiable) and all(map(_is_contiguous, tangents)):
+            halves.backward = kernels
+        return _boxed(kernels)
 
     def run_eagerly(half: GraphModule, _: Any) -> Any:
         on_graph(half, False)
@@ -70,7 +106,7 @@ def compile_kernels(
 
     def backward_eagerly(half: GraphModule, _: Any) -> Any:
         on_graph(half, True)
-        return _boxed(around_backward(half, primals, lambda: eager(half)))
+        return finish_backward(half, around_backward(half, primals, lambda: eager(half)))
 
     # A hit in AOTAutograd's cache would hide the halves. Inductor's own cache still applies.
     with config.patch(enable_autograd_cache=False):
@@ -106,7 +142,7 @@ def compile_kernels(
                 return kernels()
 
             if kwargs.get("is_backward") and not _wants_whole_graphs(kwargs):
-                return _boxed(around_backward(half, primals, edited_kernels))
+                return finish_backward(half, around_backward(half, primals, edited_kernels))
             if kwargs.get("is_backward") or kwargs.get("is_inference"):
                 return kernels()
             return _wrapped(half, kernels, _later(inductor, kwargs), True, around)
@@ -139,6 +175,52 @@ def _wrapped(
     results = about.num_forward
     forward = TrainingForward(kernels, module, results, fused, restrided, compile_slice, obstacle)
     return _boxed(around(forward))
+
+
+def _needs_no_wrappers(about: Any, placeholders: Sequence[Node], inputs: int) -> bool:
+    extras = (
+        *(about.tokens, about.num_intermediate_bases, about.num_graphsafe_rng_states),
+        *(about.is_rng_op_functionalized, about.num_opaque_objects_saved_for_bw),
+        *(about.num_tensors_saved_with_no_vc_check, about.grad_enabled_mutation is not None),
+        *(each.mutates_data or each.mutates_metadata for each in about.input_info),
+        *(each.mutates_storage_metadata for each in about.input_info),
+    )
+    are_new = all(
+        issubclass(each.raw_type, torch.Tensor)
+        and each.output_type.name in ("non_alias", "unsafe_view_alias")
+        for each in about.output_info
+    )
+    are_plain = all(
+        type(each).__name__ == "PlainTensorMeta" for each in about.subclass_fw_graph_out_meta
+    )
+    is_in_order = list(map(input_position, placeholders)) == list(range(inputs))
+    return are_new and are_plain and is_in_order and not any(extras)
+
+
+def _is_contiguous(node: Node) -> bool:
+    value, expected = node.meta["val"], 1
+    for size, stride in zip(value.shape[::-1], value.stride()[::-1], strict=True):
+        if size_hint(size) != 1 and size_hint(stride) != expected:
+            return False
+        expected *= size_hint(size)
+    return True
+
+
+def _keeping_donated(kernels: Boxed, about: Any) -> Boxed:
+    """Gives the kernels copies of the saved tensors that they overwrite, if the graph is retained.
+
+    AOTAutograd would refuse to retain it.
+    """
+    donated, about.bw_donated_idxs = about.bw_donated_idxs, []
+    if not donated:
+        return kernels
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        for at in donated if keeps_graph() else ():
+            inputs[at] = strided_copy(inputs[at])
+        return kernels(inputs)
+
+    return run
 
 
 def _wants_whole_graphs(kwargs: dict[str, Any]) -> bool:

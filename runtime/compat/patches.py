@@ -23,8 +23,8 @@ On a sharded model's own objects
     `_apply`, because `to` and `to_empty` have no hook.
     `generate`, so that ranks may generate for different lengths (model/interceptor.py).
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
-    The class of each tensor in `_parameters`, in `.grad` and in an optimizer's `state` (tensors/),
-    and of a module under `fully_shard`.
+    The class of each tensor in `_parameters` and in `.grad` (tensors/), and of a module under
+    `fully_shard`.
     The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
     `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps

@@ -172,6 +172,19 @@ def exact_copy(tensor: Tensor) -> Tensor:
     return wrap(list(map(exact_copy, inner)))
 
 
+def span(tensor: Tensor) -> int:
+    """The number of elements from the tensor's first to its last, counting a view's gaps."""
+    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def strided_copy(tensor: Tensor) -> Tensor:
+    """Copies a tensor with its strides, even an expanded one. Compiled kernels require those."""
+    if not tensor.numel():
+        return tensor
+    values = tensor.detach().as_strided((span(tensor),), (1,))
+    return values.clone().as_strided(tensor.shape, tensor.stride())
+
+
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

@@ -39,10 +39,11 @@ class Program:
     step: Callable[[Machine, int], Iterator[Stop]]
     weights: Mapping[str, Weight]
     resident: Sequence[Bucket] = ()  # that stay unsharded between calls, in the order of use
-    deferred: frozenset[Weight] = frozenset()  # whose products wait; see Note [Products]
+    deferred: frozenset[tuple[str, Weight]] = frozenset()  # by layer; see Note [Products]
     early: Sequence[Bucket] = ()  # that an optimizer's step may gather; see Note [Early gathers]
     buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
     rounding: Rounding = field(default_factory=dict)  # see Note [Rounded gathers]
+    chunk: int = 0  # the tokens that a chunked loss takes at a time, if the plan says
 
     @cached_property
     def resident_weights(self) -> frozenset[Weight]:

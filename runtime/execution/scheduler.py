@@ -19,7 +19,6 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
 from fsdpc.runtime.execution.program import Program
-from fsdpc.runtime.execution.saved import SavedTensors
 from fsdpc.runtime.execution.scopes import closing, open_scope
 from fsdpc.runtime.params.group import with_retained
 from fsdpc.runtime.params.param_set import ParamSet
@@ -168,12 +167,7 @@ class Scheduler:
                 iteration.start_accumulation(everyone.most, self.planner.empty_loop)
             else:
                 iteration.start_forward()
-            pushed = grad and SavedTensors.push(iteration, None)
-            try:
-                yield iteration, choice.profile
-            finally:
-                if pushed:
-                    compat.pop_saved_tensor_hooks()
+            yield iteration, choice.profile
 
     @contextlib.contextmanager
     def looping(self, subject: Subject) -> Iterator[None]:

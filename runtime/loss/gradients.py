@@ -187,5 +187,8 @@ def _dense_gradient(loss: Loss, port: Tensor, grad: Tensor) -> Tensor:
 
 
 def chunked(loss: Loss, logits: Tensor, ports: tuple[Tensor | None, ...]) -> Tensor:
-    loss.problem.head.outcome.chunked = True
+    head = loss.problem.head
+    head.outcome.chunked = True
+    if (profiler := head.profiler()) is not None:
+        profiler.site.chunk = head.chunk
     return _Chunked.apply(loss, *_Ports.apply(logits), *ports)

@@ -20,9 +20,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.saved import has_foreign_hooks
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration
-from fsdpc.runtime.execution.saved import has_foreign_hooks
 from fsdpc.runtime.loss import gradients
 from fsdpc.runtime.loss.head import LEAST_ROWS, Buffer, Head, Outcome, chunk_rows
 from fsdpc.runtime.loss.lazy import LazyLogits
@@ -191,6 +191,8 @@ class Heads:
         matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype, copy=True)
         find_profiler = functools.partial(_profiler, self.coordinator)
         head = Head(weight.name, hidden, matrix, bias, find_profiler, self.fused)
+        if (iteration := self.coordinator.iteration) and iteration.program:
+            head.chunk = iteration.program.chunk or head.chunk
         if (profiler := head.profiler()) is not None:
             profiler.watch(hidden)
             profiler.outlives_site(matrix)

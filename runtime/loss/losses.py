@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.execution.saved import has_foreign_hooks
+from fsdpc.runtime.calls.saved import has_foreign_hooks
 from fsdpc.runtime.loss import gradients
 from fsdpc.runtime.loss.head import Buffer, class_dim, rows_of
 from fsdpc.runtime.loss.kernel import Problem, Transform

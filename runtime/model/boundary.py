@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.saved import SavedTensors, has_foreign_hooks
+from fsdpc.runtime.calls.stashed import release_stashed
+from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.iteration import Iteration
-from fsdpc.runtime.execution.saved import SavedTensors, has_foreign_hooks
-from fsdpc.runtime.execution.stashed import release_stashed
-from fsdpc.runtime.execution.unit_call import UnitCall
 from fsdpc.runtime.loss.heads import Heads, may_be_head
 from fsdpc.runtime.loss.lazy import with_dense_logits
 from fsdpc.runtime.model.data_writes import watching

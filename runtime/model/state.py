@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.saved import SavedTensors
+from fsdpc.runtime.calls.unit_call import read_unplanned
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
@@ -21,7 +23,6 @@ from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
-from fsdpc.runtime.execution.unit_call import read_unplanned
 from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import materialise, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
@@ -190,8 +191,13 @@ class ModelState:
             if self.maybe_empty:
                 materialise.check_initialised(self.model)
                 self.maybe_empty = False
-            # A head that turns dense changes the step's memory.
-            yield started[0], self.heads.review() or started[1]
+            pushed = torch.is_grad_enabled() and SavedTensors.push(started[0], None)
+            try:
+                # A head that turns dense changes the step's memory.
+                yield started[0], self.heads.review() or started[1]
+            finally:
+                if pushed:
+                    compat.pop_saved_tensor_hooks()
 
     def number_loss(self, identity: object) -> int:
         """Numbers loss functions in the order of first use, so that ranks can compare them."""

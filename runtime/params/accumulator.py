@@ -36,7 +36,7 @@ class Accumulator:
     def add_product(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
         """Adds `left @ right`, a gradient of the type `dtype`.
 
-        See Note [Products] in runtime/execution/products.py.
+        See Note [Products] in runtime/calls/products.py.
         """
         if self.local is None:
             product = torch.mm(left, right)

@@ -203,16 +203,18 @@ class Gather(Collective):
 
 
 class Reuse(Gather):
-    """A program's gather whose copies are in the table. It sends nothing, and holds nothing.
+    """A program's gather whose copies are in the table. It sends nothing.
 
-    A copy that the table has dropped meanwhile is requested where it is read.
+    It holds only pinned copies, which the table drops when a forward ends. Any other copy that has
+    been dropped meanwhile is requested where it is read.
     """
 
     def prepare_and_submit(self) -> None:
         pass
 
     def arrived(self) -> Mapping[Weight, Copy]:
-        found = {weight: weight.copy for weight in self.bucket if weight.copy is not None}
+        found = self.copies | {w: w.copy for w in self.bucket if w.copy is not None}
+        self.copies = {weight: copy for weight, copy in found.items() if copy.is_pinned}
         for copy in found.values():
             copy.arrival.wait()
         return found

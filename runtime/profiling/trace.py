@@ -78,6 +78,7 @@ class Site:
     products: list[float] = field(default_factory=list)
     operand_share: float = 0.0
     operand_bytes: int = 0
+    chunk: int = 0  # the tokens that its loss took at a time, if that ran in chunks
 
     def join(self, other: Site) -> Site:
         complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
@@ -97,6 +98,7 @@ class Site:
             max((each.products for each in complete), default=[]),
             max(self.operand_share, other.operand_share),
             max(self.operand_bytes, other.operand_bytes),
+            max(self.chunk, other.chunk),
         )
 
 

@@ -20,9 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fsdpc
-from fsdpc.pretrained import files, shards
 from fsdpc.pretrained import folder as folders
+from fsdpc.pretrained import shards
 from fsdpc.pretrained.skeleton import Skeleton
+from fsdpc.pretrained.storage import files
 from fsdpc.runtime.model.interceptor import model_state_for
 from tests.support import models
 from tests.support.oracle import sgd, shard, whole

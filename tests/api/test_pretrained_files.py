@@ -14,9 +14,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fsdpc
-from fsdpc.pretrained import files
 from fsdpc.pretrained.checkpoint import INDEX, SINGLE, open_checkpoint
 from fsdpc.pretrained.keys import without_wrappers
+from fsdpc.pretrained.storage import files
 from tests.api.test_pretrained import (
     built,
     check_same_outputs,

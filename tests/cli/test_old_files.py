@@ -16,7 +16,9 @@ OLD = DATA / "c96fbed"
 
 
 def ops(text):
-    return text[text.index("func.func") :]
+    """Without the update, which an upgrade adds, and so without locations, which that renumbers."""
+    lines = Step.parse(text).text().splitlines()
+    return [line for line in lines[1:] if "fsdp.update" not in line]
 
 
 @pytest.mark.parametrize(

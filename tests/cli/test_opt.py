@@ -64,7 +64,13 @@ def test_every_stage_verifies_and_leads_to_the_same_end(opt, microbatches):
 
 def test_passes_run_in_the_order_given(opt):
     texts = stages(1)
-    flags = ["--bucket", "--passes", "peel,insert-all-gathers", "--insert-reduce-scatters"]
+    flags = [
+        "--defer-products",
+        "--bucket",
+        "--passes",
+        "peel,insert-all-gathers",
+        "--insert-reduce-scatters",
+    ]
     assert opt(texts["import"], *flags) == texts["insert-reduce-scatters"]
     line, rule, error = opt(texts["insert-all-gathers"], "--bucket", fails=True)
     assert (line, rule) == (line_of(texts["insert-all-gathers"], "fsdp.bucket"), "precondition")

@@ -9,12 +9,12 @@ from benchmarks.published.__main__ import main as published
 from benchmarks.published.runs import read_runs
 from fsdpc.compiler.offline.calibration import read_calibration
 from fsdpc.compiler.offline.devices import PRESETS, Ring, find_device
+from fsdpc.compiler.offline.gpus.roofline import Kernel
 from fsdpc.compiler.offline.hardware import Hardware
 from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import find_source
 from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
 from fsdpc.compiler.offline.planning.planner import Planner
-from fsdpc.compiler.offline.roofline import Kernel
 from tests.cli.test_plan_command import CALIBRATION, HERE, ROOT
 
 H100, GIB = PRESETS["h100"], 2**30

@@ -338,9 +338,9 @@ def mergeable(breaks):
 
 
 def merge_late(kernels, breaks):
-    def differences(weight, unsharded, real=Weight.differences):
+    def differences(weight, *given, real=Weight.differences):
         compared.append(weight.name)
-        return real(weight, unsharded)
+        return real(weight, *given)
 
     pair, compared = Pair(lambda: mergeable(breaks), kernels=kernels).train(), []
     with mock.patch.object(Weight, "differences", differences):

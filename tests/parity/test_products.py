@@ -5,30 +5,35 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from fsdpc.passes.transforms import defer_products
-from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.model.sharding.ranks import COORDINATORS
+from fsdpc.runtime.params.accumulator import Accumulator
 from tests.support import models
-from tests.support.oracle import Pair, traffic
+from tests.support.oracle import Pair, shard, traffic
 
 
 @contextlib.contextmanager
 def deferring():
     """Makes the pass defer all that it can. Lists the weights whose products the runtime took."""
-    taken, add = [], Weight.add_product
+    taken, add = [], Accumulator.add_product
 
-    def counted(weight, *operands):
-        taken.append(weight.name)
-        add(weight, *operands)
+    def counted(own, *operands):
+        weights = (
+            w for each in COORDINATORS[dist.group.WORLD].values() for w in each.weights.values()
+        )
+        taken.extend(weight.name for weight in weights if weight.gradient is own)
+        add(own, *operands)
 
     def seconds(choice, *_):
         return -1e6 * sum(map(len, choice.values()))
 
     with (
         mock.patch.object(defer_products, "_seconds", seconds),
-        mock.patch.object(Weight, "add_product", counted),
+        mock.patch.object(Accumulator, "add_product", counted),
     ):
         yield taken
 
@@ -63,6 +68,37 @@ def the_last_products_follow_the_embedding(kernels):
 @pytest.mark.parametrize(("platform", "kernels"), [("cpu", "inductor"), ("sim", "eager")])
 def test_the_last_products_follow_the_embedding(ranks, platform, kernels):
     ranks(2, platform).run(the_last_products_follow_the_embedding, kernels)
+
+
+class TiedEnds(models.Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].up.weight = self.blocks[2].up.weight
+
+
+def defer_by_hand_and_tied(by_hand):
+    def compile(model, **options):
+        for module in (*model.blocks, model) if by_hand else ():
+            fsdpc.fully_shard(module)
+        return shard(model, **options)
+
+    with deferring() as taken:
+        build = models.mlp if by_hand else lambda: (TiedEnds(), models.square_loss)
+        pair = Pair(build, compile=compile).train()
+        taken.clear()
+        with traffic() as seen:
+            pair.backward()
+        assert "blocks.0.up.weight" in taken and "gradient deferred" in str(
+            fsdpc.explain(pair.model)
+        )
+        assert not by_hand or len(seen.reduces) == 4  # each group is still one collective
+        pair.step()
+        pair.train(microbatches(pair))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_groups_and_tied_weights_are_deferred(ranks, by_hand):
+    ranks(2).run(defer_by_hand_and_tied, by_hand)
 
 
 def later_microbatches_add_in_the_product():
@@ -200,7 +236,7 @@ def a_step_that_leaves_its_plan_loses_no_product():
         with pytest.raises(ZeroDivisionError):
             models.square_loss(pair.model, 0).backward()
         inner.fails = False
-        assert not any(weight.deferred for weight in pair.model_state.weights)
+        assert not any(weight.gradient.deferred for weight in pair.model_state.weights)
         pair.zero_grad().train(steps=1)
         pair.train(reversed_on_one_rank, steps=2)
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from benchmarks.zoo import at_levels
-from fsdpc.runtime.execution import recompute
+from fsdpc.runtime.calls import recompute
 from tests.support import models
 from tests.support.oracle import Pair, shard
 from tests.support.ranks import DEVICE

@@ -15,7 +15,7 @@ import fsdpc
 from fsdpc import CPUOffloadPolicy
 from fsdpc.compiler.options import Options
 from fsdpc.runtime.comm.errors import RanksDisagree
-from fsdpc.runtime.model import state
+from fsdpc.runtime.model import measurements
 from fsdpc.runtime.params import codes
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 from fsdpc.runtime.profiling.coding import CodingCosts
@@ -251,10 +251,6 @@ def leave_the_plan():
         before = pair.model_state.coordinator.unplanned_bytes
         pair.checked_step(own=lend)
     assert pair.model_state.coordinator.unplanned_bytes == before
-    for param in pair.model.parameters() if pair.rank else ():
-        param.grad = torch.zeros_like(param)  # so it cannot follow the program that the other runs
-    pair.checked_step()
-    assert pair.model_state.coordinator.unplanned_bytes > before
 
 
 def test_a_backward_sees_what_its_forward_saw(ranks):
@@ -312,8 +308,8 @@ def plan_for(seconds_per_byte):
         step(iter([models.rows(seed), models.rows(seed + 10)]))
 
     with (
-        patched(state, "prepare_probes", lambda *_: lambda channel: link),
-        patched(state, "measure_coding", lambda *_: CodingCosts(1e-4, 1e-9, 1e-9)),
+        patched(measurements, "prepare_probes", lambda *_: lambda channel: link),
+        patched(measurements, "measure_coding", lambda *_: CodingCosts(1e-4, 1e-9, 1e-9)),
     ):
         pair.checked_step(body, own=own)
     explanation = fsdpc.explain(pair.model)

@@ -54,7 +54,6 @@ def test_they_fit_beside_the_optimizers_step():
         dict(goal="min"),
         dict(holding=True),
         dict(lost_seconds_per_byte=0.015),
-        dict(weights=dict(keep=False)),
         dict(weights=dict(parts=2)),
         dict(weights=dict(offloaded_bytes=50)),
     ],

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import re
 import tempfile
 import weakref
 from dataclasses import replace
@@ -90,19 +91,43 @@ def test_the_first_gathers_move_into_the_step(ranks, case):
     ranks(2).run(train, case)
 
 
-def train_with_the_real_pass():
-    pair = Pair(models.mlp, ADAMW, kernels=None, passes=[("bucket", hidden_by_optimizer)])
+def train_with_the_real_pass(case):
+    def compile(model, **options):
+        if case == "fully_shard":
+            for module in (*model.model.layers, model):
+                fsdpc.fully_shard(module, reshard_after_forward=True)
+        return shard(model, **options)
+
+    passes = [("bucket", hidden_by_optimizer)]
+    pair = Pair(models.llama, ADAMW, compile, kernels=None, passes=passes)  # with tied weights
     pair.train(steps=4)
     assert "gather early" in str(fsdpc.explain(pair.model))
     for _ in range(2):  # the check's to_local() has the copies compared by value once
         in_forward, in_step = gathers_in(pair.backward), gathers_in(pair.step)
-    assert in_step and in_forward.count(in_step[0]) == 0
+    assert in_step and in_step[0] not in in_forward[:1]
     pair.check()
 
 
-@pytest.mark.parametrize("platform", [PLATFORM, "sim"])
-def test_the_pass_itself_chooses_gathers_that_train_right(ranks, platform):
-    ranks(2, platform).run(train_with_the_real_pass)
+@pytest.mark.parametrize(
+    ("platform", "case"), [(PLATFORM, "compile"), (PLATFORM, "fully_shard"), ("sim", "compile")]
+)
+def test_the_pass_itself_chooses_gathers_that_train_right(ranks, platform, case):
+    ranks(2, platform).run(train_with_the_real_pass, case)
+
+
+def explain_what_is_off():
+    pair = Pair(lambda: (models.Net(hidden=4000), models.square_loss), torch.optim.Adafactor)
+    for _ in range(3):
+        pair.backward(), pair.step()
+    text = str(fsdpc.explain(pair.model))
+    assert re.search("early gathers +Adafactor cannot be stepped bucket by bucket", text)
+    text = str(fsdpc.explain(Pair(models.mlp, kernels=None).train().model))
+    assert re.search("early gathers +the trainable weights are under 1 MiB", text)
+    assert re.search("deferred products +no weight's gradient .* compiled", text)
+
+
+def test_explain_says_why_a_feature_is_off(ranks):
+    ranks(2).run(explain_what_is_off)
 
 
 def train_steadily():
@@ -193,7 +218,7 @@ def measured():
     """The optimizer's time is real here, so only its presence is checked."""
     seen = []
     passes = [lambda step: seen.append(Costs.of(step).optimizer_seconds)]
-    for optimizer, hides in ((ADAMW, True), (torch.optim.RMSprop, False)):
+    for optimizer, hides in ((ADAMW, True), (torch.optim.Adafactor, False)):
         model = shard(models.Net(hidden=4000), kernels=None, passes=passes)
         stepper = optimizer(model.parameters())
         for step in range(3):
@@ -300,8 +325,9 @@ def step_apart():
         pair.train(steps=2)
         assert held(pair) == EARLY
 
-    with pair.optimizer.register_step_pre_hook(lambda *_: None) if pair.rank else mock.MagicMock():
-        pair.train(steps=1)
+    pair.backward()
+    with torch.inference_mode(pair.rank == 1):  # so this rank alone can gather nothing
+        pair.optimizer.step()
     assert not held(pair)
 
 

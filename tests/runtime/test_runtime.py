@@ -90,8 +90,8 @@ def skip_waits():
     def late(collective, job):
         return lambda turn: (stall(0.05), job(turn))
 
-    def forget(gather):
-        kept.extend(gather.events)
+    def forget(transfer):
+        kept.extend(transfer.events)
 
     pair, kept = Pair(wide, small_sgd, kernels=None).train(), []
     expected = pair.oracle(models.rows(0))
@@ -101,7 +101,7 @@ def skip_waits():
         for param in (*pair.model.parameters(), *pair.oracle.parameters()):
             param.mul_(0.5)
         expected = pair.oracle(models.rows(0))
-        with wrapping_jobs(late), patched(collectives.Gather, "wait", forget):
+        with wrapping_jobs(late), patched(collectives.Transfer, "wait", forget):
             assert not torch.allclose(pair.model(models.rows(0)), expected, atol=1e-4)
     for event in kept:
         event.wait()
@@ -144,7 +144,7 @@ def overlap():
 def slow_link(function, *args):
     """Plans as if a block took as long to send as to compute, whatever this machine is doing."""
     from fsdpc.compiler.schedule import planning
-    from fsdpc.runtime.model import state
+    from fsdpc.runtime.model import measurements
     from fsdpc.runtime.profiling.calibrate import LinkCosts
 
     def steady(trace, *others):
@@ -154,7 +154,7 @@ def slow_link(function, *args):
 
     imported, costs = planning.import_step, LinkCosts(1e-4, 2e-8, 1e-4, 2e-8)
     with (
-        patched(state, "prepare_probes", lambda *_: lambda channel: costs),
+        patched(measurements, "prepare_probes", lambda *_: lambda channel: costs),
         patched(planning, "import_step", steady),
     ):
         return function(*args)

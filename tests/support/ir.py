@@ -47,6 +47,7 @@ def parse(body, weights="a b", before="", after="", **costs):
     step = Step.parse(text(body, weights, before, after))
     Costs(**costs).store(step)
     step.put(VERSION_ATTRIBUTE, VERSION)
+    step.add_update()
     return step
 
 

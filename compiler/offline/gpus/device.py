@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from fsdpc.compiler.offline.errors import PlanError
 from fsdpc.compiler.offline.gpus.links import LAYER, PCIE, Links, Ring
-from fsdpc.compiler.offline.roofline import Kernel
+from fsdpc.compiler.offline.gpus.roofline import Kernel
 from fsdpc.runtime.comm.headroom import most_of_usable, usable_of_total
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from fsdpc.compiler.offline.devices import Device
 from fsdpc.compiler.offline.errors import PlanError, one_line
 from fsdpc.compiler.offline.gpus.allocator import fsdp2_pools, reserved_bytes
+from fsdpc.compiler.offline.gpus.roofline import Kernel
 from fsdpc.compiler.offline.hardware import Hardware
 from fsdpc.compiler.offline.job import AUTO, Job
 from fsdpc.compiler.offline.models import Source
@@ -22,7 +23,6 @@ from fsdpc.compiler.offline.planning.outcome import Outcome
 from fsdpc.compiler.offline.platform import OfflinePlatform
 from fsdpc.compiler.offline.rehearsal import Rehearsal, rehearse
 from fsdpc.compiler.offline.repeats import Unlike
-from fsdpc.compiler.offline.roofline import Kernel
 from fsdpc.compiler.offline.workloads import adapters
 from fsdpc.compiler.offline.workloads.optimizers import Update, update_of
 from fsdpc.compiler.offline.workloads.state import HOST_MEMORY, State

@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fsdpc.compiler.offline.gpu_ops import ATTENTION
-from fsdpc.compiler.offline.roofline import kernel_of
+from fsdpc.compiler.offline.gpus.ops import ATTENTION
+from fsdpc.compiler.offline.gpus.roofline import kernel_of
 from fsdpc.runtime import compat
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration

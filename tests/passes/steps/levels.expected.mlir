@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -13,12 +13,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.backward"(%1, %1) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
       "fsdp.backward"(%0, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -34,6 +35,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.backward"(%3, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
       "fsdp.backward"(%2, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -41,7 +43,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After peel: no change.
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -65,12 +67,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %11 = "fsdp.wait"(%10) : (!fsdp.gathering) -> !fsdp.whole
       "fsdp.backward"(%11, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -98,12 +101,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %13 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%13) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -131,12 +135,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %13 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%13) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After keep-weights:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -160,6 +165,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %9 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -169,7 +175,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -195,12 +201,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %9 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -226,12 +233,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       %9 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -257,12 +265,13 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.wait"(%8) : (!fsdp.reducing) -> ()
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -288,6 +297,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.wait"(%8) : (!fsdp.reducing) -> ()
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -295,7 +305,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
 // After apply-reshard-settings: no change.
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -322,14 +332,46 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.wait"(%8) : (!fsdp.reducing) -> ()
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
-// After gather-early: no change.
+// After gather-early:
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product", "early gathers" = "the optimizer's step has not been timed"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
+  func.func @step(%arg0: index) {
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %0 = "fsdp.weight"() {bytes = 100 : i64, fqn = "a"} : () -> !fsdp.shard
+    %1 = "fsdp.weight"() {bytes = 100 : i64, fqn = "b"} : () -> !fsdp.shard
+    %2 = "fsdp.bucket"(%0) {decision = "keep for backward", label = "a", reason = "saves 800 ms of link time"} : (!fsdp.shard) -> !fsdp.shard
+    %3 = "fsdp.bucket"(%1) {decision = "keep for backward", label = "b", reason = "saves 800 ms of link time"} : (!fsdp.shard) -> !fsdp.shard
+    scf.for %arg1 = %c0 to %arg0 step %c1 {
+      "fsdp.microbatch"(%arg1) : (index) -> ()
+      %4 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
+      %5 = "fsdp.all_gather"(%3) : (!fsdp.shard) -> !fsdp.gathering
+      %6 = "fsdp.wait"(%4) : (!fsdp.gathering) -> !fsdp.whole
+      "fsdp.forward"(%6) {frees = ["2*N", "6*N", "9*N"], layer = "a", level = 2 : i64, live = "10*N", peak = "10*N", reason = "frees 600 B for 500.0 ms of compute", recompute_seconds = [5.000000e-02, 5.000000e-01, 1.000000e+00], seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+      %7 = "fsdp.wait"(%5) : (!fsdp.gathering) -> !fsdp.whole
+      "fsdp.forward"(%7) {frees = ["2*N", "6*N", "9*N"], layer = "b", live = "20*N", peak = "20*N", reason = "they fit; recomputing would free 900 B", recompute_seconds = [5.000000e-02, 5.000000e-01, 1.000000e+00], seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+      "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
+      "fsdp.backward"(%7, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+      "fsdp.reshard"(%7) : (!fsdp.whole) -> ()
+      %8 = "fsdp.reduce_scatter"(%3) : (!fsdp.shard) -> !fsdp.reducing
+      "fsdp.recompute"(%6) {layer = "a", level = 2 : i64} : (!fsdp.whole) -> ()
+      "fsdp.backward"(%6, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+      "fsdp.reshard"(%6) : (!fsdp.whole) -> ()
+      %9 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
+      "fsdp.wait"(%8) : (!fsdp.reducing) -> ()
+      "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
+    }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
+    return
+  }
+}
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 1500 : i64, budget = 1900 : i64, compute_seconds = "6.5*M", parts = {activations = 1500 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 0 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 0 : i64}, peak = 1700 : i64, seconds = "0.0 + 8.10002*M", wire = "0 + 400*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product", "early gathers" = "the optimizer's step has not been timed"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -356,6 +398,7 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
       "fsdp.wait"(%8) : (!fsdp.reducing) -> ()
       "fsdp.wait"(%9) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }

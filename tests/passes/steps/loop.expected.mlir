@@ -1,5 +1,5 @@
 // After defer-products:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -13,12 +13,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
       "fsdp.backward"(%1, %1) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
       "fsdp.backward"(%0, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After bucket:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -34,12 +35,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
       "fsdp.backward"(%3, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
       "fsdp.backward"(%2, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After peel:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -68,12 +70,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
     "fsdp.backward"(%3, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
     "fsdp.backward"(%2, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After insert-all-gathers:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -126,12 +129,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     %19 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
     %20 = "fsdp.wait"(%19) : (!fsdp.gathering) -> !fsdp.whole
     "fsdp.backward"(%20, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After insert-reduce-scatters:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -196,12 +200,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.backward"(%23, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
     %24 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%24) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After plan:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -266,12 +271,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.backward"(%23, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
     %24 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%24) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After keep-weights:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -330,12 +336,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.backward"(%19, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
     %20 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%20) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After hoist-gathers:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -387,6 +394,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.backward"(%16, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -394,7 +402,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 // After sink-reduce-scatters: no change.
 // -----
 // After place-reshards:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -451,12 +459,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.reshard"(%16) : (!fsdp.whole) -> ()
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After prefetch:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -513,12 +522,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     "fsdp.reshard"(%16) : (!fsdp.whole) -> ()
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After overlap-reductions:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -575,12 +585,13 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%15) : (!fsdp.reducing) -> ()
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // After insert-all-reduces:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -637,6 +648,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%15) : (!fsdp.reducing) -> ()
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -644,7 +656,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
 // After apply-reshard-settings: no change.
 // -----
 // After insert-recomputes:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -701,14 +713,76 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%15) : (!fsdp.reducing) -> ()
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
-// After gather-early: no change.
+// After gather-early:
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product", "early gathers" = "the optimizer's step has not been timed"}, fsdp.pending = ["assign-streams"], fsdp.version = 3 : i64} {
+  func.func @step(%arg0: index) {
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %0 = "fsdp.weight"() {bytes = 100 : i64, fqn = "a"} : () -> !fsdp.shard
+    %1 = "fsdp.weight"() {bytes = 100 : i64, fqn = "b"} : () -> !fsdp.shard
+    %2 = "fsdp.bucket"(%0) {decision = "gather again, reduce each microbatch", label = "a", reason = "needs 100 B more, with 50 B spare"} : (!fsdp.shard) -> !fsdp.shard
+    %3 = "fsdp.bucket"(%1) {decision = "keep for backward, keep across microbatches, reduce each microbatch", label = "b", reason = "saves 1.6e+03 ms of link time; needs 100 B more, with 50 B spare"} : (!fsdp.shard) -> !fsdp.shard
+    %4 = arith.subi %arg0, %c1 : index
+    "fsdp.microbatch"(%c0) : (index) -> ()
+    %5 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
+    %6 = "fsdp.all_gather"(%3) : (!fsdp.shard) -> !fsdp.gathering
+    %7 = "fsdp.wait"(%5) : (!fsdp.gathering) -> !fsdp.whole
+    "fsdp.forward"(%7) {layer = "a", live = "10*N", peak = "10*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+    "fsdp.reshard"(%7) : (!fsdp.whole) -> ()
+    %8 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
+    %9 = "fsdp.wait"(%6) : (!fsdp.gathering) -> !fsdp.whole
+    "fsdp.forward"(%9) {layer = "b", live = "20*N", peak = "20*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+    "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
+    "fsdp.backward"(%9, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+    %10 = "fsdp.reduce_scatter"(%3) : (!fsdp.shard) -> !fsdp.reducing
+    %11 = "fsdp.wait"(%8) : (!fsdp.gathering) -> !fsdp.whole
+    "fsdp.backward"(%11, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+    %12 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
+    "fsdp.wait"(%10) : (!fsdp.reducing) -> ()
+    %13:2 = scf.for %arg1 = %c1 to %4 step %c1 iter_args(%arg2 = %11, %arg3 = %12) -> (!fsdp.whole, !fsdp.reducing) {
+      "fsdp.microbatch"(%arg1) : (index) -> ()
+      "fsdp.forward"(%arg2) {layer = "a", live = "10*N", peak = "10*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+      "fsdp.reshard"(%arg2) : (!fsdp.whole) -> ()
+      %18 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
+      "fsdp.forward"(%9) {layer = "b", live = "20*N", peak = "20*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+      "fsdp.wait"(%arg3) : (!fsdp.reducing) -> ()
+      "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
+      "fsdp.backward"(%9, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+      %19 = "fsdp.reduce_scatter"(%3) : (!fsdp.shard) -> !fsdp.reducing
+      %20 = "fsdp.wait"(%18) : (!fsdp.gathering) -> !fsdp.whole
+      "fsdp.backward"(%20, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+      %21 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
+      "fsdp.wait"(%19) : (!fsdp.reducing) -> ()
+      scf.yield %20, %21 : !fsdp.whole, !fsdp.reducing
+    }
+    "fsdp.microbatch"(%4) : (index) -> ()
+    "fsdp.forward"(%13#0) {layer = "a", live = "10*N", peak = "10*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+    "fsdp.reshard"(%13#0) : (!fsdp.whole) -> ()
+    %14 = "fsdp.all_gather"(%2) : (!fsdp.shard) -> !fsdp.gathering
+    "fsdp.forward"(%9) {layer = "b", live = "20*N", peak = "20*N", seconds = 1.000000e+00 : f64} : (!fsdp.whole) -> ()
+    "fsdp.wait"(%13#1) : (!fsdp.reducing) -> ()
+    "fsdp.loss"() {live = "20*N", peak = "20*N"} : () -> ()
+    "fsdp.backward"(%9, %3) {layer = "b", live = "10*N", operandSegmentSizes = array<i32: 1, 1>, peak = "20*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+    "fsdp.reshard"(%9) : (!fsdp.whole) -> ()
+    %15 = "fsdp.reduce_scatter"(%3) : (!fsdp.shard) -> !fsdp.reducing
+    %16 = "fsdp.wait"(%14) : (!fsdp.gathering) -> !fsdp.whole
+    "fsdp.backward"(%16, %2) {layer = "a", operandSegmentSizes = array<i32: 1, 1>, peak = "10*N + 100", seconds = 2.000000e+00 : f64} : (!fsdp.whole, !fsdp.shard) -> ()
+    "fsdp.reshard"(%16) : (!fsdp.whole) -> ()
+    %17 = "fsdp.reduce_scatter"(%2) : (!fsdp.shard) -> !fsdp.reducing
+    "fsdp.wait"(%15) : (!fsdp.reducing) -> ()
+    "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
+    return
+  }
+}
 // -----
 // After assign-streams:
-module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.forecast = {activations = 300 : i64, budget = 700 : i64, compute_seconds = "6.0*M", parts = {activations = 200 : i64, "communication buffers" = 0 : i64, "gathered weights" = 200 : i64, gradients = 100 : i64, "optimizer state" = 0 : i64, other = 0 : i64, shards = 0 : i64, "whole gradients" = 150 : i64}, peak = 650 : i64, seconds = "1.6000200000000007 + 6.0*M", wire = "200 + 300*M"}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product", "early gathers" = "the optimizer's step has not been timed"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -765,6 +839,7 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
     %17 = "fsdp.reduce_scatter"(%2) {stream = "reduce"} : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%15) : (!fsdp.reducing) -> ()
     "fsdp.wait"(%17) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }

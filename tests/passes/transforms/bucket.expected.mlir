@@ -74,6 +74,7 @@ module attributes {fsdp.costs = {gather_latency = 1.000000e+01 : f64, gather_sec
       "fsdp.forward"(%2, %3) {layer = "x"} : (!fsdp.shard, !fsdp.shard) -> ()
       "fsdp.backward"(%3, %2, %3) {layer = "x", operandSegmentSizes = array<i32: 1, 2>} : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }

@@ -24,6 +24,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, o
       "fsdp.loss"() : () -> ()
       "fsdp.backward"(%0, %1, %2) {layer = "c", operandSegmentSizes = array<i32: 0, 3>, seconds = 3.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1, %2) : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -54,6 +55,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, o
       "fsdp.loss"() : () -> ()
       "fsdp.backward"(%0, %1, %2) {layer = "c", operandSegmentSizes = array<i32: 0, 3>, seconds = 3.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1, %2) : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -84,13 +86,14 @@ module attributes {fsdp.costs = {budget = 460 : i64, gather_seconds_per_byte = 1
       "fsdp.loss"() : () -> ()
       "fsdp.backward"(%0, %1, %2) {layer = "c", operandSegmentSizes = array<i32: 0, 3>, seconds = 3.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1, %2) : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
 // -----
 // Nothing is held for speed under "min".
 // RUN: --gather-early
-module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, goal = "min", optimizer_seconds = 9.000000e+00 : f64}, fsdp.version = 3 : i64} {
+module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, goal = "min", optimizer_seconds = 9.000000e+00 : f64}, fsdp.off = {"early gathers" = "they take memory"}, fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {
     %c0 = arith.constant 0 : index
     %c1 = arith.constant 1 : index
@@ -114,6 +117,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 1.000000e-02 : f64, g
       "fsdp.loss"() : () -> ()
       "fsdp.backward"(%0, %1, %2) {layer = "c", operandSegmentSizes = array<i32: 0, 3>, seconds = 3.000000e+00 : f64} : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0, %1, %2) : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }

@@ -15,6 +15,7 @@ module attributes {fsdp.pending = ["insert-reduce-scatters", "place-reshards", "
       "fsdp.forward"(%4, %5) {layer = "a"} : (!fsdp.whole, !fsdp.whole) -> ()
       "fsdp.backward"(%0) {layer = "a", operandSegmentSizes = array<i32: 0, 1>} : (!fsdp.shard) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

@@ -25,6 +25,7 @@ module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64
     %4 = "fsdp.all_reduce"(%0) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.backward"() {layer = "b", operandSegmentSizes = array<i32: 0, 0>} : () -> ()
     "fsdp.wait"(%4) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

@@ -20,6 +20,7 @@ module attributes {fsdp.version = 3 : i64} {
       "fsdp.backward"(%4, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>} : (!fsdp.whole, !fsdp.shard) -> ()
       "fsdp.reshard"(%4) : (!fsdp.whole) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }
@@ -43,6 +44,7 @@ module attributes {fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters
       "fsdp.recompute"(%0) {layer = "a", level = 1 : i64} : (!fsdp.shard) -> ()
       "fsdp.backward"(%0, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

@@ -13,6 +13,7 @@ module attributes {fsdp.pending = ["insert-all-gathers", "place-reshards", "inse
       %2 = "fsdp.reduce_scatter"(%0) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%2) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }
@@ -30,6 +31,7 @@ module attributes {fsdp.costs = {sync = false}, fsdp.pending = ["insert-all-gath
       "fsdp.backward"(%1) {layer = "b", operandSegmentSizes = array<i32: 1, 0>} : (!fsdp.shard) -> ()
       "fsdp.backward"(%0, %0) {layer = "a", operandSegmentSizes = array<i32: 1, 1>} : (!fsdp.shard, !fsdp.shard) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

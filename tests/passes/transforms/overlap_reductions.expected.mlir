@@ -12,6 +12,7 @@ module attributes {fsdp.version = 3 : i64} {
       "fsdp.backward"() {layer = "a", operandSegmentSizes = array<i32: 0, 0>} : () -> ()
       "fsdp.wait"(%1) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }
@@ -42,6 +43,7 @@ module attributes {fsdp.costs = {microbatches = 2 : i64}, fsdp.version = 3 : i64
     "fsdp.backward"(%0) {layer = "b", operandSegmentSizes = array<i32: 0, 1>} : (!fsdp.shard) -> ()
     %4 = "fsdp.reduce_scatter"(%0) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%4) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

@@ -26,6 +26,7 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
       %11 = "fsdp.reduce_scatter"(%0) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%11) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -58,6 +59,7 @@ module attributes {fsdp.costs = {budget = 400 : i64, elements = 10 : i64, gather
       %11 = "fsdp.reduce_scatter"(%0) : (!fsdp.shard) -> !fsdp.reducing
       "fsdp.wait"(%11) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1) : (!fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }
@@ -100,6 +102,7 @@ module attributes {fsdp.costs = {gather_seconds_per_byte = 8.000000e-03 : f64, r
       "fsdp.wait"(%19) : (!fsdp.reducing) -> ()
       "fsdp.wait"(%20) : (!fsdp.reducing) -> ()
     }
+    "fsdp.update"(%0, %1, %2) : (!fsdp.shard, !fsdp.shard, !fsdp.shard) -> ()
     return
   }
 }

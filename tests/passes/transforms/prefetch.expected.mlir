@@ -34,6 +34,7 @@ module attributes {fsdp.version = 3 : i64} {
       %4 = "fsdp.wait"(%3) : (!fsdp.gathering) -> !fsdp.whole
       "fsdp.backward"(%4) {layer = "a", operandSegmentSizes = array<i32: 1, 0>} : (!fsdp.whole) -> ()
     }
+    "fsdp.update"(%1) : (!fsdp.shard) -> ()
     return
   }
 }
@@ -56,6 +57,7 @@ module attributes {fsdp.version = 3 : i64} {
       %4 = "fsdp.wait"(%2) : (!fsdp.gathering) -> !fsdp.whole
       "fsdp.backward"(%4) {layer = "a", operandSegmentSizes = array<i32: 1, 0>} : (!fsdp.whole) -> ()
     }
+    "fsdp.update"(%1) : (!fsdp.shard) -> ()
     return
   }
 }

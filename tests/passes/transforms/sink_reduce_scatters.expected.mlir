@@ -11,6 +11,7 @@ module attributes {fsdp.version = 3 : i64} {
     }
     %1 = "fsdp.reduce_scatter"(%0) : (!fsdp.shard) -> !fsdp.reducing
     "fsdp.wait"(%1) : (!fsdp.reducing) -> ()
+    "fsdp.update"(%0) : (!fsdp.shard) -> ()
     return
   }
 }

@@ -227,7 +227,7 @@ def test_a_lazy_gloo_group_of_4096_reads_nothing_and_connects_to_nobody():
     options._timeout = timedelta(seconds=2)
     dist.ProcessGroupGloo(store, 7, 4096, options)  # it would wait for any other rank's address
     assert store.num_keys() == 1
-    assert max(len(gloo_setup.tree_neighbours(rank, 4096)) for rank in range(4096)) == 5
+    assert max(sum(map(len, gloo_setup.neighbours(rank, 4096))) for rank in range(4096)) == 5
 
 
 @pytest.mark.parametrize(

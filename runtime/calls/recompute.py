@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.saved import Note, SavedTensors, SavedWeight, place_of
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.iteration import Iteration
-from fsdpc.runtime.execution.saved import Note, SavedTensors, SavedWeight, place_of
 
 Kernels = Callable[[list[Any]], Sequence[Any]]
 
@@ -79,7 +79,7 @@ def run_forward(
     given, random = list(inputs), None
     if recipe is not None:
         for at in set(recipe.inputs).intersection(recipe.written):
-            given[at] = _copy(given[at])
+            given[at] = compat.strided_copy(given[at])
         random = _RandomState(iteration.coordinator.peers.device) if recipe.is_random else None
     outputs = kernels(inputs)
     call = _Call(iteration, given, outputs, results)
@@ -159,12 +159,12 @@ class _Call:
         if not self.needs_copy(value):
             return _Checked(value)
         if _copy_bytes(value) <= _MOST_UNSHARED_BYTES:
-            return _copy(value)
+            return compat.strided_copy(value)
         copies = self.iteration.meter.activations.copies.setdefault(
             value.untyped_storage(), weakref.WeakValueDictionary()
         )
         if (copy := copies.get(key := _copy_key(value))) is None:
-            copy = copies[key] = _copy(value)
+            copy = copies[key] = compat.strided_copy(value)
         return copy
 
 
@@ -221,7 +221,7 @@ class _Replay:
         ):
             for index, at in enumerate(self.recipe.inputs):
                 if at in self.recipe.written:  # a failed run may be tried again
-                    inputs[index] = _copy(inputs[index])
+                    inputs[index] = compat.strided_copy(inputs[index])
             rebuilt = self.recipe.run(inputs)
         self.held, self.counted = [], None
         if self.profiler is not None:
@@ -274,18 +274,5 @@ def _copy_key(tensor: Tensor) -> tuple[Any, int]:
     return place_of(tensor), compat.version(tensor)
 
 
-def _span(tensor: Tensor) -> int:
-    """The number of elements from the tensor's first to its last, counting a view's gaps."""
-    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def _copy_bytes(tensor: Tensor) -> int:
-    return _span(tensor) * tensor.itemsize if tensor.numel() else 0
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """Copies a tensor with its strides, even an expanded one. The kernels require those strides."""
-    if not tensor.numel():
-        return tensor
-    flat = tensor.detach().as_strided((_span(tensor),), (1,))
-    return flat.clone().as_strided(tensor.shape, tensor.stride())
+    return compat.span(tensor) * tensor.itemsize if tensor.numel() else 0

@@ -8,15 +8,17 @@ that weight. This is done only where the product would have gone to the layer's 
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.execution.unit_call import UnitCall
+from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.recorder import Recorder
 from fsdpc.runtime.profiling.trace import Site
@@ -30,29 +32,51 @@ class Product(NamedTuple):
     dtype: torch.dtype  # of the gradient
 
 
-def weight_at(edges: Sequence[tuple[Any, int]], product: Product) -> tuple[UnitCall, Weight] | None:
-    """The weight that autograd would give the product to, with nothing in between."""
-    source, index = edges[product.edge]
-    unit_call = getattr(source, "unit_call", None)
-    if isinstance(unit_call, UnitCall) and (weight := source.weights[index]) in unit_call.unseen:
-        return unit_call, weight
+# Gives the call and the weight behind a region's input tensor, if its gradient may skip autograd.
+Finder = Callable[[int], tuple[UnitCall, Weight] | None]
+
+
+def weight_at(edges: Sequence[tuple[Any, int]], edge: int) -> tuple[UnitCall, Weight] | None:
+    """The weight that autograd would give this edge's gradient to, with nothing in between."""
+    source, index = edges[edge]
+    call = getattr(source, "unit_call", None)
+    if isinstance(call, UnitCall) and (weight := call.trainable[index]) in call.unseen:
+        return call, weight
     return None
+
+
+class _Running(threading.local):
+    finder: Finder | None = None  # of the layer's node whose backward is running
+    products: Products | None = None
+
+
+current = _Running()
+
+
+@contextlib.contextmanager
+def running(finder: Finder | None) -> Iterator[None]:
+    current.finder = finder or (lambda _: None)
+    try:
+        yield
+    finally:
+        current.finder = None
 
 
 class Products:
     """Computes or defers the weight-gradient products of one run of a region's backward."""
 
     def __init__(self, products: Sequence[Product], inputs: int) -> None:
-        self.products = products
+        self.products, self.find = products, current.finder
         self.gradients: dict[int, Tensor | None] = {}  # for autograd, by the product's number
         self.copies: dict[int, Tensor] = {}  # of operands, whose memory the kernels will reuse
-        edges = getattr(compat.current_node(), "next_functions", ())
-        is_usual = len(edges) == inputs and not compat.backward_is_selective()
-        self.edges: Sequence[tuple[Any, int]] | None = edges if is_usual else None
+        if self.find is None:
+            edges = getattr(compat.current_node(), "next_functions", ())
+            if len(edges) == inputs and not compat.backward_is_selective():
+                self.find = functools.partial(weight_at, edges)
 
     def run(self, number: int, left: Tensor, right: Tensor) -> None:
         product = self.products[number]
-        found = self.edges and weight_at(self.edges, product)
+        found = self.find and self.find(product.edge)
         if found and self._take(*found, product, left, right):
             self.gradients[number] = None
         else:
@@ -64,7 +88,8 @@ class Products:
     ) -> bool:
         iteration = unit_call.iteration.for_backward()
         cursor = iteration.cursor
-        defers = cursor and not cursor.finished and weight in cursor.machine.program.deferred
+        deferred = cursor.machine.program.deferred if cursor and not cursor.finished else ()
+        defers = (unit_call.label, weight) in deferred
         if not defers and weight.gradient.local is None:
             return False
         with compat.no_torch_function():

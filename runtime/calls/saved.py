@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
 from fsdpc.runtime.execution.iteration import Call, Iteration
-from fsdpc.runtime.execution.unit_call import MODIFIED, UnitCall
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.weight import Weight
 
@@ -182,7 +182,7 @@ def _source_of_cast(tensor: Tensor) -> tuple[Call, Weight] | None:
     unit_call = getattr(source, "unit_call", None)
     if not isinstance(unit_call, UnitCall) or not base.is_contiguous():
         return None
-    if isinstance(weight := source.weights[index], HookedWeight):
+    if isinstance(weight := unit_call.trainable[index], HookedWeight):
         return None
     return (
         (unit_call, weight)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdpc.pretrained.files import Stored, check_size, read_header
+from fsdpc.pretrained.storage.files import Stored, check_size, read_header
 from fsdpc.pretrained.together import listing
 
 _ZIP = re.compile(rb"PK\x03\x04")

@@ -16,7 +16,7 @@ from fsdpc.runtime.execution.iteration import Iteration, backward_iteration
 from fsdpc.runtime.execution.scopes import settle
 from fsdpc.runtime.params.comparisons import lost_write
 from fsdpc.runtime.params.param_set import ParamSet
-from fsdpc.runtime.params.weight import Copy, Weight
+from fsdpc.runtime.params.weight import Copy, Stamp, Weight
 
 MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -28,9 +28,15 @@ Hook = Callable[[Tensor], None]
 
 class UnitCall:
     def __init__(
-        self, iteration: Iteration, params: ParamSet, name: str, weights: Sequence[Weight]
+        self,
+        iteration: Iteration,
+        params: ParamSet,
+        name: str,
+        weights: Sequence[Weight],
+        first: UnitCall | None = None,
     ) -> None:
-        self.iteration, self.params = iteration, params
+        """`first` is the call that this one repeats, in a backward that makes a graph."""
+        self.iteration, self.params, self.name = iteration, params, name
         self.label = iteration.params.label(params.id, name)
         self.saved: dict[Weight, None] = {}
         self.copies: dict[Weight, Copy] = {}
@@ -38,49 +44,80 @@ class UnitCall:
         self.hooks: dict[Weight, list[Hook]] = {}
         self.unseen: set[Weight] = set()  # the script has no hook on these, and can add none
         self.is_one_graph = False  # and so each of its writes changes a version
+        self.token: Tensor | None = None  # what its node takes, if some weight trains
+        self.on_close: Callable[[bool], None] | None = None  # told whether all weights are unseen
         recomputing = compat.in_backward()
         # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
         with compat.no_torch_function(), compat.no_dispatch_modes():
             if weights:
-                found = (iteration.read_again if recomputing else iteration.enter)(
-                    self.label, weights
-                )
+                source = iteration.for_backward() if first else iteration
+                found = (source.read_again if recomputing else source.enter)(self.label, weights)
                 self.copies = {weight: found[weight] for weight in weights}
-            trainable = [weight for weight in weights if weight.param.requires_grad]
             self.shown = {w: w.layout.present(copy.tensor) for w, copy in self.copies.items()}
-            if trainable and torch.is_grad_enabled():
-                # The copy or view gives the layer a second node, for `_after_node`.
-                token = _token(iteration, params, recomputing)
-                device = iteration.coordinator.peers.device
-                token = token.to(device, copy=True) if recomputing else token.view(0)
-                attached = _Attach.apply(token, self, trainable)
-                self.shown.update(zip(trainable, attached, strict=True))
-                for weight in trainable if params.is_partitioned else ():
-                    take = functools.partial(_add_hook, self.hooks, weight)
-                    vars(self.shown[weight])["register_post_accumulate_grad_hook"] = take
-        self.stamps = {weight: copy.stamp for weight, copy in self.copies.items()}
-        tensors = [copy.tensor for copy in self.copies.values()]
-        self.versions = list(map(compat.version, tensors))
-        self.storages = list(map(compat.storage_id, tensors))
-        # bitsandbytes sets the `.data` of a bias, and its storage's id must not be used again.
-        self.memory = [each.untyped_storage() for each in tensors]
-        for weight, storage in zip(self.copies, self.storages, strict=True):
-            iteration.calls.open[storage] = (self, weight)
+            trains = torch.is_grad_enabled()
+            self.trainable = [weight for weight in weights if trains and weight.param.requires_grad]
+            if self.trainable:
+                self._attach(first.token if first else None, recomputing)
+        # For each weight: its stamp, the version of its copy, and that copy's storage. The storage
+        # is held, since bitsandbytes sets the `.data` of a bias, and its id must not be used again.
+        self.marks: dict[Weight, tuple[Stamp, int, Any]] = {
+            weight: (copy.stamp, compat.version(copy.tensor), copy.tensor.untyped_storage())
+            for weight, copy in self.copies.items()
+        }
+        for weight, (*_, storage) in self.marks.items():
+            iteration.calls.open[compat.id_of_storage(storage)] = (self, weight)
         if compat.has_dispatch_modes():
             params.cacheable = params.cacheable or weakref.WeakKeyDictionary()
-            params.cacheable.update(zip(self.memory, (w.id for w in self.copies), strict=True))
+            params.cacheable.update((mark[2], weight.id) for weight, mark in self.marks.items())
+
+    def _attach(self, token: Tensor | None, recomputing: bool) -> None:
+        token = _token(self.iteration, self.params, recomputing) if token is None else token
+        # The copy or view gives the layer a second node, for `_after_node`.
+        device = self.iteration.coordinator.peers.device
+        self.token = token.to(device, copy=True) if recomputing else token.view(0)
+        self.shown.update(zip(self.trainable, _Attach.apply(self.token, self), strict=True))
+        for weight in self.trainable if self.params.is_partitioned else ():
+            take = functools.partial(_add_hook, self.hooks, weight)
+            vars(self.shown[weight])["register_post_accumulate_grad_hook"] = take
+
+    def again(self, weights: Sequence[Weight]) -> UnitCall:
+        """Repeats this call for some of its weights, in a backward that makes a graph."""
+        self.saved |= dict.fromkeys(weights)
+        self._check_saved()
+        return UnitCall(self.iteration, self.params, self.name, weights, self)
 
     def close(self) -> None:
-        for storage in self.storages:
-            self.iteration.calls.open.pop(storage, None)
+        for weight, (stamp, _, storage) in self.marks.items():
+            self.iteration.calls.open.pop(compat.id_of_storage(storage), None)
+            self.marks[weight] = stamp, 0, None
         unhooked = [
-            (weight, weakref.ref(shown))
-            for weight, shown in self.shown.items()
-            if shown.requires_grad and weight.layout.is_plain and not compat.has_tensor_hooks(shown)
+            (weight, weakref.ref(self.shown[weight]))
+            for weight in self.trainable
+            if weight.layout.is_plain and not compat.has_tensor_hooks(self.shown[weight])
         ]
-        self.copies, self.shown, self.storages, self.memory = {}, {}, [], []
+        self.copies, self.shown = {}, {}
         if not self.params.is_partitioned:
-            self.unseen.update(weight for weight, shown in unhooked if shown() is None)
+            self.unseen.update([weight for weight, shown in unhooked if shown() is None])
+        if self.on_close is not None:
+            self.on_close(len(self.unseen) == len(self.trainable))
+
+    def deposit(self, gradients: list[Tensor | None]) -> Iteration:
+        """Takes the gradients of `trainable`. Returns the iteration that is to reduce them."""
+        iteration = self.iteration.for_backward()
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"create_graph=True reached the sharded weights of {self.label!r}, whose gradients "
+                "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
+            )
+        held = iteration.coordinator.gradients
+        if compat.backward_is_selective() and (held.pending or not held.scope.selective):
+            raise RuntimeError(
+                f"The gradients of {self.label!r} were asked for by name (autograd.grad, or "
+                "inputs=) inside a forward, an accumulation step or a no_sync() accumulation. "
+                "Ask for them outside it, or use a plain backward()."
+            )
+        iteration.deposit(self.label, self.trainable, gradients)
+        return iteration
 
     def read_again(self) -> dict[Weight, Copy]:
         """Returns the unsharded weights that this call saved for backward, fetched again."""
@@ -110,7 +147,7 @@ class UnitCall:
     def _check_saved(self) -> None:
         with compat.no_torch_function():
             for weight in self.saved:
-                if compat.version(weight.param) != self.stamps[weight][0]:
+                if compat.version(weight.param) != self.marks[weight][0][0]:
                     raise RuntimeError(MODIFIED.format(f"the parameter {weight.name}"))
                 group = weight.group
                 if not group.unshard_in_backward and group.reshard_after_forward is not False:
@@ -131,10 +168,10 @@ class UnitCall:
             suspects = ()
         coordinator = self.iteration.coordinator
         can_defer = coordinator.peers.streams.runs_behind and self.iteration.program is not None
-        for (weight, copy), version in zip(self.copies.items(), self.versions, strict=True):
+        for weight, copy in self.copies.items():
             # A parametrization that is put on and taken off moves the version, and no value.
             # A write to the shard is no write to the copy.
-            is_suspect = weight in suspects or compat.version(copy.tensor) != version
+            is_suspect = weight in suspects or compat.version(copy.tensor) != self.marks[weight][1]
             if not is_suspect or self.has_changed(weight):
                 continue
             if can_defer:
@@ -149,7 +186,7 @@ class UnitCall:
     def has_changed(self, weight: Weight) -> bool:
         """Whether anything has written to the shard since this call began."""
         with compat.no_torch_function():
-            return weight.stamp() != self.stamps[weight]
+            return weight.stamp() != self.marks[weight][0]
 
 
 def read_unplanned(params: ParamSet, coordinator: Coordinator[Iteration], weight: Weight) -> Tensor:
@@ -269,37 +306,24 @@ class _Attach(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, token: Tensor, unit_call: UnitCall, weights: list[Weight]
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, token: Tensor, call: UnitCall) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.unit_call, ctx.weights = unit_call, weights
-        return tuple(w.layout.present(unit_call.copies[w].tensor.detach()) for w in weights)
+        ctx.unit_call = call
+        return tuple([w.layout.present(call.copies[w].tensor.detach()) for w in call.trainable])
 
     @staticmethod
     @compat.untraced
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None, None]:
-        iteration, label = ctx.unit_call.iteration.for_backward(), ctx.unit_call.label
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"create_graph=True reached the sharded weights of {label!r}, whose gradients "
-                "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
-            )
-        gradients = iteration.coordinator.gradients
-        if compat.backward_is_selective() and (gradients.pending or not gradients.scope.selective):
-            raise RuntimeError(
-                f"The gradients of {label!r} were asked for by name (autograd.grad, or inputs=) "
-                "inside a forward, an accumulation step or a no_sync() accumulation. "
-                "Ask for them outside it, or use a plain backward()."
-            )
-        adds = any(weight.gradient.local is not None for weight in ctx.weights)
-        local = functools.partial(_local_gradient, ctx.unit_call.hooks)
-        iteration.deposit(label, ctx.weights, list(map(local, ctx.weights, grads)))
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None]:
+        call: UnitCall = ctx.unit_call
+        adds = any(weight.gradient.local is not None for weight in call.trainable)
+        local = functools.partial(_local_gradient, call.hooks)
+        iteration = call.deposit(list(map(local, call.trainable, grads)))
+        move_on = functools.partial(iteration.move_on, call.label, call.trainable)
         if adds:  # autograd keeps the spent gradients until this node returns
-            _after_node(ctx, functools.partial(iteration.move_on, label, ctx.weights))
+            _after_node(ctx, move_on)
         else:
-            iteration.move_on(label, ctx.weights)
-        return None, None, None
+            move_on()
+        return None, None
 
 
 def _add_hook(hooks: dict[Weight, list[Hook]], weight: Weight, hook: Hook) -> None:

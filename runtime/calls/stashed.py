@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.execution.saved import SavedTensors, SavedWeight
+from fsdpc.runtime.calls.saved import SavedTensors, SavedWeight
 
 
 def release_stashed(hooks: SavedTensors, outputs: Sequence[Tensor], first_node: int) -> None:

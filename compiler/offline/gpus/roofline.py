@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from fsdpc.compiler.capture.footprint import is_alias, is_reduction, stored_nodes
-from fsdpc.compiler.offline.gpu_ops import ATTENTION, DROPOUT_MASK, attention_flops
+from fsdpc.compiler.offline.gpus.ops import ATTENTION, DROPOUT_MASK, attention_flops
 from fsdpc.runtime import compat
 from fsdpc.runtime.compat.nested import tensors_in
 

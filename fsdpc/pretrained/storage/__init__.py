@@ -1,0 +1,1 @@
+"""Reads and writes the files of a saved model, knowing nothing of shards."""

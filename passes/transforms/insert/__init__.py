@@ -1,0 +1,1 @@
+"""The passes that insert ops. The others move or remove them."""
