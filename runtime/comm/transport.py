@@ -127,7 +127,8 @@ class CoalescedTransport(Transport):
             elif fills_row:
                 transfers.append((compat.flat(unsharded), shard))
             else:
-                transfers.append((compat.flat(unsharded), row := unsharded[self.rank]))
+                row = _part(unsharded, self.rank * width, width)
+                transfers.append((compat.flat(unsharded), row))
                 copies.append((row, shard))
         if small:
             packed = self.allocate(gathered[0], width := sum(widths))
