@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fsdpc.microbatches import NumMicroBatchesCalculator
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
-from fsdpc.runtime.model.accumulate import DataEnded, accumulate, refuse
 from fsdpc.runtime.model.interceptor import require_model_state
+from fsdpc.runtime.model.loop.accumulate import DataEnded, accumulate, refuse
 
 
 def forward_backward(

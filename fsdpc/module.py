@@ -211,8 +211,9 @@ _OWN_MEMORY = (
 
 @functools.cache
 def sharded_class(plain: type) -> type:
+    """It keeps the name, by which transformers knows a causal language model."""
     return type(
-        f"FSDP{plain.__name__}",
+        plain.__name__,
         (FSDPModule, plain),
         {"__module__": plain.__module__, **compat.conversion_of(plain)},
     )

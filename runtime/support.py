@@ -16,7 +16,7 @@ _NEEDED = """
     torch.optim._muon:_zeropower_via_newtonschulz torch.optim._muon:_adjust_lr
     torch.utils._foreach_utils:_foreach_supported_types
     torch.utils._python_dispatch:TorchDispatchMode
-    torch._C:_will_engine_execute_node
+    torch._C:_will_engine_execute_node torch:_assert_async torch._C:_set_throw_on_mutable_data_ptr
     torch._C:_storage_id torch._C:_current_graph_task_id torch:_chunk_cat torch:_foreach_copy_
     torch.nn.utils.clip_grad:_get_total_norm torch.nn.utils.clip_grad:_clip_grads_with_norm_
     torch._C:_autograd._top_saved_tensors_default_hooks

@@ -23,7 +23,7 @@ def sources(folder):
         return sorted(
             [
                 *ROOT.glob("fsdpc/*.py"),
-                *ROOT.glob("fsdpc/pretrained/*.py"),
+                *ROOT.glob("fsdpc/pretrained/**/*.py"),
                 *ROOT.glob("fsdpc/streaming/*.py"),
                 *ROOT.glob("fsdpc/cli/*.py"),
                 *ROOT.glob("fsdpc/integrations/*.py"),

@@ -11,6 +11,7 @@ import functools
 import gc
 import logging
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -44,6 +45,16 @@ def _enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 _call_module = compat.call_module
 
 
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps each backend and each result of one for good, so it must not own them."""
+    reference: Any = weakref.WeakMethod(method)
+
+    def fsdpc(*args: Any) -> Any:
+        return reference()(*args)
+
+    return fsdpc
+
+
 class _OneGraph:
     """A graph that covers a whole unit call. Each run of it has the same side effects."""
 
@@ -69,6 +80,10 @@ class Capture:
         self.most_alike = 1
         self.told_of_break = False
         self.entries: list[types.CodeType] = []  # of the frames that boundaries start
+        self.captured: list[Callable[..., Any]] = []  # what Dynamo's code calls
+        kinds = {True: self._layer_backend, False: self._shell_backend, None: self._own_backend}
+        self.backends = {kind: _weakly(backend) for kind, backend in kinds.items()}
+        weakref.finalize(self, compat.forget_guards, [*self.backends.values()]).atexit = False
 
     def install(self, boundaries: Sequence[Boundary]) -> None:
         layers = [each for each in boundaries if each.unit.role == "layer"] or boundaries
@@ -104,7 +119,7 @@ class Capture:
         self.entries.append(code)
         return torch.compile(
             function,
-            backend=self._layer_backend if whole else self._shell_backend,
+            backend=self.backends[whole],
             fullgraph=self.fullgraph and whole,
             dynamic=self.dynamic,
         )
@@ -112,7 +127,14 @@ class Capture:
     def fuse(self, function: Any) -> Callable[..., Any]:
         """Compiles one of the runtime's own functions, with a cache that is this model's alone."""
         own = types.FunctionType(function.__code__.replace(), function.__globals__)
-        return torch.compile(own, backend=self.regions, dynamic=self.dynamic)
+        return torch.compile(own, backend=self.backends[None], dynamic=self.dynamic)
+
+    def _lend(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        self.captured.append(method)
+        return _weakly(method)
+
+    def _own_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        return self._lend(self.regions.region_for(graph, inputs).run)
 
     def _shell_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
         """The backend for modules above the layers. It leaves tiny or integer-only graphs eager:
@@ -121,7 +143,9 @@ class Capture:
         calls = sum(node.op.startswith("call") for node in graph.graph.nodes)
         values = (node.meta.get("example_value") for node in graph.graph.nodes)
         numeric = any(isinstance(v, torch.Tensor) and v.is_floating_point() for v in values)
-        return self.regions(graph, inputs) if numeric and calls >= _FEWEST_CALLS else graph.forward
+        if numeric and calls >= _FEWEST_CALLS:
+            return self._own_backend(graph, inputs)
+        return self._lend(graph.__call__)
 
     def _layer_backend(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
         """The backend for layers and parts. It warns of the first graph break, because a break here
@@ -140,8 +164,8 @@ class Capture:
         is_whole = reason and not reason.graph_break and compat.traced_code() in self.entries
         # A write by a Triton kernel of the script's moves no version.
         if is_whole and not (compat.has_triton_kernel(graph) and region.may_write_weights):
-            return _OneGraph(region).run
-        return region.run
+            return self._lend(_OneGraph(region).run)
+        return self._lend(region.run)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fsdpc.compiler.capture.slices import ForwardGraph, Slice, work
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import recompute
+from fsdpc.runtime.calls.inputs import protect, saving_old_values
 from fsdpc.runtime.calls.recompute import Rebuild
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -25,14 +26,22 @@ class Levels:
         coordinator: Coordinator[Any],
         allowance: Callable[[], int],
         obstacle: str,
+        unsaved: Collection[int],
     ) -> None:
-        """`allowance` is what a step with no plan may keep. `obstacle` rules out every level."""
+        """`allowance` is what a step with no plan may keep. `obstacle` rules out every level.
+
+        `unsaved` are the region's inputs that uncompiled code would not save.
+        """
         self.forward, self.coordinator, self.allowance = forward, coordinator, allowance
         self.obstacle = obstacle or forward.obstacle
-
-    @functools.cached_property
-    def graph(self) -> ForwardGraph:
-        return ForwardGraph(self.forward.module, self.forward.results, self.forward.fused)
+        self.graph = graph = ForwardGraph(forward.module, forward.results, forward.fused)
+        # See Note [Exposed inputs].
+        views, self.kernels = graph.saved_inputs(), forward.kernels
+        written = {*graph.written, *forward.written_after}
+        if stale := {place: at for place, at in views.items() if at in written}:
+            self.kernels = functools.partial(saving_old_values, forward.kernels, stale)
+        read = set(views.values()) - written
+        self.exposed = [at for at in read if compat.input_position(graph.inputs[at]) in unsaved]
 
     @functools.cached_property
     def recipes(self) -> dict[int, Rebuild]:
@@ -64,11 +73,13 @@ class Levels:
         )
 
     def _rerun(self, inputs: list[Any]) -> Sequence[Any]:
-        outputs = self.forward.kernels(inputs)
+        outputs = self.kernels(inputs)
         return [outputs[at] for at in self.recipes[RERUN].dropped]
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        iteration, kernels = self.coordinator.iteration, self.forward.kernels
+        iteration, kernels = self.coordinator.iteration, self.kernels
+        if self.exposed:
+            protect(iteration, inputs := list(inputs), self.exposed)
         if iteration is None or compat.in_backward():
             return kernels(inputs)
         profiler, level = (

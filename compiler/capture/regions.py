@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fsdpc.compiler.capture.footprint import Footprint
 from fsdpc.compiler.capture.levels import Levels
 from fsdpc.compiler.capture.products import WeightGradients
+from fsdpc.compiler.capture.slices import unsaved_inputs
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import layer_node
 from fsdpc.runtime.calls.second_order import Graph, Rerun
@@ -73,12 +74,16 @@ class Region:
         self.uncompiled: Graph | None = None  # if it has a backward
         self.may_write_weights = True  # until its forward has been analysed
 
+        activations = {i for i, value in enumerate(inputs) if getattr(value, "requires_grad", 0)}
+        unsaved: set[int] = set()
+
         def before_split(joint: torch.fx.Graph) -> None:
+            unsaved.update(unsaved_inputs(joint, activations) - weights)
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
 
         def around_forward(half: compat.TrainingForward) -> Levels:
-            levels = Levels(half, coordinator, allowance or int, obstacle)
+            levels = Levels(half, coordinator, allowance or int, obstacle, unsaved)
             self.uncompiled = Graph(graph.forward, _present_autocast(coordinator.peers.device))
             levels.graph.describe(self.uncompiled, weights)
             return levels
@@ -217,9 +222,7 @@ class Region:
 
 
 class Regions:
-    """The backend that Dynamo calls, with one model's regions."""
-
-    __name__ = "fsdpc"
+    """One model's regions."""
 
     def __init__(self, inductor: dict[str, Any] | None, coordinator: Coordinator[Any]) -> None:
         self.inductor, self.coordinator = inductor, coordinator
@@ -231,9 +234,6 @@ class Regions:
         self.allowance: Callable[[], int] | None = lambda: 1 << 62
         self.graphs = 0  # captured
         self.compiled = 0
-
-    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return self.region_for(graph, inputs).run
 
     def region_for(self, graph: GraphModule, inputs: Sequence[Any]) -> Region:
         self.graphs += 1
@@ -335,7 +335,7 @@ def _recompute_casts(weights: set[int], joint: torch.fx.Graph) -> None:
     """Marks casts of weights for recomputation, since a saved cast would outlive the reshard."""
     inputs = joint.find_nodes(op="placeholder")
     pending = [(node, False) for node in inputs if compat.input_position(node) in weights]
-    casts = (torch.ops.prims.convert_element_type.default, compat.to_copy)
+    casts = compat.casts
     while pending:
         node, was_cast = pending.pop()
         for user in node.users:

@@ -59,6 +59,12 @@ class ForwardGraph:
             self._slice(lambda node: False),
         ]
 
+    def saved_inputs(self) -> dict[int, int]:
+        """For each saved output that is an input or a view of one, that input's position."""
+        positions = {node: at for at, node in enumerate(self.inputs)}
+        bases = {place: _base(node) for place, node in self.saved.items()}
+        return {place: positions[base] for place, base in bases.items() if base in positions}
+
     def whole(self) -> Slice:
         """All of the graph, for running its own kernels again."""
         dropped = [at for at, node in self.saved.items() if _base(node) not in self.alive]
@@ -137,6 +143,29 @@ def work(nodes: Iterable[Node], among: list[Node], fused: bool, flops_per_byte: 
 
 def copy_work(node: Node, flops_per_byte: float) -> float:
     return 2 * flops_per_byte * _bytes(node)
+
+
+def unsaved_inputs(joint: Graph, activations: Collection[int]) -> set[int]:
+    """The positions of the inputs that uncompiled code would not save for backward.
+
+    One of the `activations` counts as saved if its cast is. Almost every norm in 16 bits is like
+    that, and a write to the activation still moves its version.
+    """
+    inputs = joint.find_nodes(op="placeholder")
+    later = {node for node in inputs if "tangents" in node.name}
+    for node in joint.nodes:
+        if not later.isdisjoint(node.all_input_nodes):
+            later.add(node)
+    forward = set(joint.output_node().all_input_nodes) - later
+    for node in reversed(joint.nodes):
+        if node in forward or _writes(node):
+            forward.update((node, *node.all_input_nodes))
+    read = (each for node in joint.nodes if node not in forward for each in node.all_input_nodes)
+    saved = set(map(_base, read))
+    cast = {_base(node.all_input_nodes[0]) for node in saved if node.target in compat.casts}
+    saved.update(node for node in cast if compat.input_position(node) in activations)
+    positions = (compat.input_position(node) for node in inputs if node not in saved)
+    return {at for at in positions if at is not None}
 
 
 def _base(node: Node) -> Node:

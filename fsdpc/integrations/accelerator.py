@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from fsdpc.integrations import internals, states
 from fsdpc.integrations.models import Sharder
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.accumulate import microbatch_backward, reduce_held_gradients
 from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.model.loop.accumulate import microbatch_backward, reduce_held_gradients
 from fsdpc.runtime.model.state import ModelState
 
 _RIVALS = {
@@ -128,11 +128,14 @@ class ShardingAccelerator(Accelerator):
         return get_model_state_dict(compat.unwrap(model), options=options)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with internals.without_models(self):
+        """A hook on saving may edit the weights, so with one Accelerate saves them whole."""
+        models, is_hooked = internals.models(self), internals.has_save_hooks(self)
+        with internals.leaving_out(self, models=not is_hooked):
             folder = super().save_state(*args, **kwargs)
-        models = internals.models(self)
         for index, model in enumerate(models):
-            if model.state_dict():
+            if is_hooked and self.is_main_process:
+                states.remove_model(Path(folder), index)
+            elif not is_hooked and model.state_dict():
                 states.save_model(model, Path(folder), index)
         for index, optimizer in enumerate(internals.optimizers(self)):
             states.save_optimizer(models, optimizer, Path(folder), index)
@@ -141,16 +144,18 @@ class ShardingAccelerator(Accelerator):
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         models, optimizers = internals.models(self), internals.optimizers(self)
 
-        def load(_: Any, folder: str) -> None:
-            for index, model in enumerate(models):
+        def load(left: list[nn.Module], folder: str) -> None:
+            """The last hook. The script's own have taken from the list what they loaded."""
+            for index, model in enumerate(left):
                 if model.state_dict() and not states.load_model(model, Path(folder), index):
                     raise _missing(folder, f"model {index}")
+            left.clear()
             for index, optimizer in enumerate(optimizers):
                 if not states.load_optimizer(models, optimizer, Path(folder), index):
                     raise _missing(folder, f"optimizer {index}")
 
         # Accelerate finds the latest folder, and tells its hooks.
-        with self.register_load_state_pre_hook(load), internals.without_models(self):
+        with self.register_load_state_pre_hook(load), internals.leaving_out(self, models=False):
             super().load_state(*args, **kwargs)
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from fsdpc.integrations import internals
-from fsdpc.runtime.model.accumulate import run_microbatches
 from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.model.loop.accumulate import run_microbatches
 
 # Their `training_step` reads no gradient, and runs one forward pass with its backward.
 _KNOWN_STEPS = ("transformers", "trl")

@@ -58,19 +58,19 @@ def set_sync_gradients(accelerator: Any, value: bool) -> None:
     accelerator.gradient_state._set_sync_gradients(value)
 
 
+def has_save_hooks(accelerator: Any) -> bool:
+    return bool(accelerator._save_model_state_pre_hook)
+
+
 @contextlib.contextmanager
-def without_models(accelerator: Any) -> Iterator[None]:
-    """`save_state` and `load_state` then leave them out. Hooks on saving still get the models."""
-    before = accelerator._models, accelerator._optimizers, accelerator._save_model_state_pre_hook
-    accelerator._models, accelerator._optimizers = [], []
-    accelerator._save_model_state_pre_hook = {
-        key: lambda _, *rest, hook=hook: hook(before[0], *rest) for key, hook in before[2].items()
-    }
+def leaving_out(accelerator: Any, models: bool) -> Iterator[None]:
+    """`save_state` and `load_state` then leave out the optimizers, and perhaps the models."""
+    before = accelerator._models, accelerator._optimizers
+    accelerator._models, accelerator._optimizers = [] if models else before[0], []
     try:
         yield
     finally:
-        accelerator._models, accelerator._optimizers = before[:2]
-        accelerator._save_model_state_pre_hook = before[2]
+        accelerator._models, accelerator._optimizers = before
 
 
 def write_model(trainer: Any, folder: str) -> None:

@@ -6,7 +6,8 @@ So a job can resume from what it saved before it used fsdpc. Call each function 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,6 +28,11 @@ def _numbered(stem: str, index: int, suffix: str) -> str:
 def save_model(model: nn.Module, folder: Path, index: int = 0) -> None:
     state = {"model": state_dicts.get_model_state_dict(model)}
     dcp.save(state, checkpoint_id=folder / f"pytorch_model_fsdp_{index}")
+
+
+def remove_model(folder: Path, index: int) -> None:
+    """Removes the shards of an earlier save, which a load would prefer to newer whole weights."""
+    shutil.rmtree(folder / f"pytorch_model_fsdp_{index}", ignore_errors=True)
 
 
 def load_model(model: nn.Module, folder: Path, index: int = 0) -> bool:
@@ -51,7 +57,8 @@ def save_optimizer(
     models: Sequence[nn.Module], optimizer: Optimizer, folder: Path, index: int = 0
 ) -> None:
     optimizer = _innermost(optimizer)
-    state = _state_of(_holder(models, optimizer), optimizer)
+    with _as_it_is(optimizer):
+        state = state_dicts.get_optimizer_state_dict(_holder(models, optimizer), optimizer)
     dcp.save({"optimizer": state}, checkpoint_id=folder / f"optimizer_{index}")
 
 
@@ -62,9 +69,17 @@ def load_optimizer(
     optimizer = _innermost(optimizer)
     holder = _holder(models, optimizer)
     if (sharded := folder / f"optimizer_{index}").is_dir():
-        state = {"optimizer": _state_of(holder, optimizer)}
-        dcp.load(state, checkpoint_id=sharded)
-        state_dicts.set_optimizer_state_dict(holder, optimizer, state["optimizer"])
+        keys = dcp.FileSystemReader(sharded).read_metadata().state_dict_metadata
+        is_fresh = not any(key.startswith("optimizer.state.") for key in keys)
+        if is_fresh:  # it was saved before its first step
+            optimizer.state.clear()
+        with _as_it_is(optimizer) if is_fresh else contextlib.nullcontext():
+            state = {"optimizer": _state_of(holder, optimizer)}
+            dcp.load(state, checkpoint_id=sharded)
+            options = state_dicts.StateDictOptions(strict=not is_fresh)
+            state_dicts.set_optimizer_state_dict(
+                holder, optimizer, state["optimizer"], options=options
+            )
         return True
     for suffix in (".pt", ".bin"):
         if (whole := folder / _numbered("optimizer", index, suffix)).is_file():
@@ -74,6 +89,18 @@ def load_optimizer(
             state_dicts.set_optimizer_state_dict(holder, optimizer, named, options=options)
             return True
     return False
+
+
+@contextlib.contextmanager
+def _as_it_is(optimizer: Optimizer) -> Iterator[None]:
+    """Keeps torch from making missing state by a step, which the optimizer would count."""
+    if is_fresh := not optimizer.state:
+        optimizer.state.update({p: {} for group in optimizer.param_groups for p in group["params"]})
+    try:
+        yield
+    finally:
+        if is_fresh:
+            optimizer.state.clear()
 
 
 def _state_of(holder: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

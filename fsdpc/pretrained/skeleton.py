@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from fsdpc.pretrained import internals
 from fsdpc.runtime import compat
@@ -104,7 +105,6 @@ def on_meta(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _own_class(module: nn.Module) -> type[nn.Module]:
-    """transformers picks conversions by class name, which `fully_shard` changes."""
+    """The class that the module had before `fully_shard`."""
     kind = type(module)
-    bases = (base for base in kind.__bases__ if issubclass(base, nn.Module))
-    return next((base for base in bases if kind.__name__ == f"FSDP{base.__name__}"), kind)
+    return kind.__bases__[-1] if isinstance(module, FSDPModule) else kind

@@ -8,8 +8,11 @@ from fsdpc.passes.ir.formulas import show_bytes, show_seconds
 from fsdpc.passes.planner.problem import READ, WRITE, Schedule, Site
 
 
-class MemoryBudgetError(ValueError):
-    """No plan meets the budget. `least` is the smallest one, in bytes, that would do."""
+class MemoryBudgetError(ValueError, RuntimeError):
+    """No plan meets the budget. `least` is the smallest one, in bytes, that would do.
+
+    The trainers' searches for a batch size look for a RuntimeError with certain words in it.
+    """
 
     def __init__(
         self, budget: int, least: int, parts: dict[str, int], rows: tuple[int, int] = (0, 0)
@@ -29,10 +32,13 @@ class MemoryBudgetError(ValueError):
                 f"{show_bytes(parts[OPTIMIZER_STEP])}: build the optimizer with fused=True or "
                 "foreach=False."
             )
+        may_shrink = "A search for the batch size takes this as CUDA out of memory. " * bool(
+            rows[0]
+        )
         super().__init__(
             f"No plan meets memory_budget={budget} ({show_bytes(budget)}). The least that would do "
-            f"is {least} bytes, or '{math.ceil(least / scale * 100) / 100}{unit}'. Its largest "
-            f"parts are: {shown}. {advice}"
+            f"is {least} bytes, or '{math.ceil(least / scale * 100) / 100}{unit}'. {may_shrink}"
+            f"Its largest parts are: {shown}. {advice}"
         )
         self.least = least
 

@@ -6,7 +6,6 @@ The model's Python code does not run again, so hooks, caches and buffers are tou
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.inputs import MOST_UNSHARED_BYTES, copy_bytes, copy_key, own_copy
 from fsdpc.runtime.calls.saved import Note, SavedTensors, SavedWeight, place_of
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.iteration import Iteration
 
 Kernels = Callable[[list[Any]], Sequence[Any]]
-
-# Layers share one copy of a larger input, such as a mask. A smaller one may be a counter or a
-# statistic that the script updates through `.data`, which leaves no mark.
-_MOST_UNSHARED_BYTES = 1 << 16
 
 _CHANGED = (
     "{} was modified by an inplace operation between forward and backward, and {!r} needs its old "
@@ -112,7 +108,7 @@ class _Call:
     def needs_copy(self, value: Any) -> bool:
         """Whether recomputation needs its own copy of the input `value`.
 
-        Autograd lets the script overwrite an input that was not saved.
+        See Note [Exposed inputs].
         """
         if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
             return False
@@ -128,15 +124,15 @@ class _Call:
             fresh = {
                 key: each
                 for each in filter(self.needs_copy, read)
-                if (key := _copy_key(each)) not in profiler.copied.get(each.untyped_storage(), ())
+                if (key := copy_key(each)) not in profiler.copied.get(each.untyped_storage(), ())
             }
-            frees.append(sum(self.freed(recipe).values()) - sum(map(_copy_bytes, fresh.values())))
+            frees.append(sum(self.freed(recipe).values()) - sum(map(copy_bytes, fresh.values())))
             copied |= fresh
             for each in read:
                 if isinstance(each, Tensor) and (owner := self.hooks.owner(each)) is not None:
                     profiler.read_in_backward(owner[0].label, owner[1])
         for key, each in copied.items():
-            if _copy_bytes(each) > _MOST_UNSHARED_BYTES:
+            if copy_bytes(each) > MOST_UNSHARED_BYTES:
                 profiler.copied.setdefault(each.untyped_storage(), set()).add(key)
         profiler.could_drop(frees, [recipe.work for recipe in recipes])
 
@@ -158,14 +154,7 @@ class _Call:
             return SavedWeight(*owner, value)
         if not self.needs_copy(value):
             return _Checked(value)
-        if _copy_bytes(value) <= _MOST_UNSHARED_BYTES:
-            return compat.strided_copy(value)
-        copies = self.iteration.meter.activations.copies.setdefault(
-            value.untyped_storage(), weakref.WeakValueDictionary()
-        )
-        if (copy := copies.get(key := _copy_key(value))) is None:
-            copy = copies[key] = compat.strided_copy(value)
-        return copy
+        return own_copy(self.iteration, value)
 
 
 class _Checked:
@@ -268,11 +257,3 @@ def _storages(values: Iterable[Any]) -> dict[int, int]:
         for each in values
         if isinstance(each, Tensor) and (storage := compat.storage_id(each))
     }
-
-
-def _copy_key(tensor: Tensor) -> tuple[Any, int]:
-    return place_of(tensor), compat.version(tensor)
-
-
-def _copy_bytes(tensor: Tensor) -> int:
-    return compat.span(tensor) * tensor.itemsize if tensor.numel() else 0

@@ -141,7 +141,9 @@ class UnitCall:
         def read(_: Any) -> None:
             self.read_again()
 
-        for node in {each.grad_fn for each in outputs if each.grad_fn}:
+        with compat.no_torch_function():
+            nodes = {each.grad_fn for each in outputs if each.grad_fn}
+        for node in nodes:
             node.register_prehook(read)
 
     def _check_saved(self) -> None:
@@ -166,18 +168,32 @@ class UnitCall:
             suspects = self.copies  # a first step also finds the writes of C++ code
         if compat.in_backward():
             suspects = ()
-        coordinator = self.iteration.coordinator
-        can_defer = coordinator.peers.streams.runs_behind and self.iteration.program is not None
         for weight, copy in self.copies.items():
             # A parametrization that is put on and taken off moves the version, and no value.
             # A write to the shard is no write to the copy.
             is_suspect = weight in suspects or compat.version(copy.tensor) != self.marks[weight][1]
-            if not is_suspect or self.has_changed(weight):
-                continue
-            if can_defer:
-                coordinator.comparisons.start(self.label, copy)
-            elif any(copy.differences()):
-                raise lost_write(self.label, weight)
+            if is_suspect and not self.has_changed(weight):
+                self._compare(weight, copy.differences())
+
+    def check_replaced(self, weight: Weight, now: Any) -> None:
+        """Checks what the module holds in the weight's place, after setting it or its `.data`.
+
+        A cast of the same values loses nothing, and bitsandbytes makes one of its bias.
+        """
+        if not weight.layout.is_plain or compat.in_backward() or self.has_changed(weight):
+            return
+        if compat.storage_id(now) is None or now.shape != weight.shape:
+            raise lost_write(self.label, weight)
+        narrower = min(weight.compute_dtype, now.dtype, key=lambda dtype: dtype.itemsize)
+        copy = self.copies[weight]
+        self._compare(weight, weight.differences(now.detach().to(narrower), copy.code))
+
+    def _compare(self, weight: Weight, flags: list[Tensor]) -> None:
+        coordinator = self.iteration.coordinator
+        if coordinator.peers.streams.runs_behind and self.iteration.program is not None:
+            coordinator.comparisons.start(self.label, weight, flags)
+        elif any(flags):
+            raise lost_write(self.label, weight)
 
     def holds(self, weight: Weight) -> bool:
         """Whether this call has an up-to-date unsharded copy of `weight`."""

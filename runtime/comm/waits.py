@@ -10,6 +10,7 @@ compiles signs too, and is excused. Only a few of the waiting ranks read the reg
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -22,6 +23,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm import deadlocks
+from fsdpc.runtime.comm.errors import RanksDisagree
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ _MOST_NAMED = 8
 _RANKS_PER_KEY = 62  # the store adds signed 64-bit numbers
 # Any agreement or collective of fsdpc's own. A rank that waits in one holds up no other.
 _IN_STEP, _COMPILING = "in step", "compiling"
+_VERDICT = "deadlock"
 
 
 class Wait:
@@ -60,6 +64,7 @@ class Waits:
         self.table: dict[Wait, None] = {}
         # Waits that the host has left to the device, each with a test of whether it has ended.
         self.queued: deque[tuple[Wait, Callable[[], bool]]] = deque(maxlen=64)
+        self.watcher: _Watcher | None = None
 
     def on(self, what: str, ranks: Sequence[int] | None = None) -> Wait:
         """`ranks` take part in a collective that is not fsdpc's. Each must give the same `what`."""
@@ -69,7 +74,16 @@ class Waits:
         """`store` is for `ranks` alone. The thread ends with this object."""
         watcher = _Watcher(self.table, self.queued, _Register(store, sorted(ranks), rank))
         watcher.start()
+        self.watcher = watcher
         weakref.finalize(self, watcher.stop)
+
+    def check(self, error: BaseException) -> None:
+        """Raises the cause, if `error` came from ending a deadlock. See Note [Deadlocks]."""
+        watcher = self.watcher
+        if watcher is None or not watcher.may_be_deadlocked or isinstance(error, RanksDisagree):
+            return
+        if verdict := watcher.register.read(_VERDICT):
+            raise RanksDisagree(verdict) from error
 
 
 class _Register:
@@ -77,17 +91,23 @@ class _Register:
 
     def __init__(self, store: dist.Store, ranks: list[int], rank: int) -> None:
         self.shared, self.ranks, self.rank = store, ranks, rank
-        self.own: dist.Store | None = None
         self.signed: set[str] = set()
         self.speaking: dict[str, bool] = {}  # where this rank has asked to speak
 
+    @functools.cached_property
+    def store(self) -> dist.Store:
+        """A connection serves one thread at a time, and the waiting one may be holding it."""
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return self.shared.clone()  # type: ignore[attr-defined]
+        return self.shared
+
     def _add(self, key: str, amount: int) -> int:
-        if self.own is None:
-            # A connection serves one thread at a time, and the waiting one may be holding it.
-            self.own = self.shared
-            with contextlib.suppress(AttributeError, RuntimeError):
-                self.own = self.shared.clone()  # type: ignore[attr-defined]
-        return self.own.add(key, amount)
+        return self.store.add(key, amount)
+
+    def read(self, key: str) -> str:
+        with contextlib.suppress(RuntimeError):
+            return self.store.get(key).decode() if self.store.check([key]) else ""
+        return ""
 
     def sign(self, places: set[str]) -> None:
         """Records that this rank is at `places`, and clears its entries for all other places."""
@@ -117,6 +137,7 @@ class _Seen:
     since: float
     checked: float = 0.0  # how long it had lasted when the register was last read
     told: bool = False
+    probe: float = 2.0  # when next to look for a deadlock, in periods of grace
 
 
 class _Watcher(threading.Thread):
@@ -131,6 +152,9 @@ class _Watcher(threading.Thread):
         self.stopping = threading.Event()
         self.seen: dict[Wait, _Seen] = {}
         self.compiled_at = -float("inf")
+        # Where the main thread is inside torch, with the collectives begun by then, and since when.
+        self.blocked: tuple[object, float] = None, 0.0
+        self.may_be_deadlocked = False
 
     def stop(self) -> None:
         self.stopping.set()
@@ -154,13 +178,48 @@ class _Watcher(threading.Thread):
         if now - self.compiled_at < 2 * grace:  # it may be between two graphs
             places.add(_COMPILING)
         with contextlib.suppress(RuntimeError):  # the store may have ended with its rank
-            self.register.sign(places)
+            self.register.sign(places | self._blocked_places(now, grace))
+            for wait, seen in self.seen.items():
+                if wait.ranks is None and now - seen.since >= seen.probe * grace:
+                    seen.probe *= 1.5
+                    self._end_deadlock(wait)
         for wait, seen in self.seen.items():
             # The extra time lets every rank that arrived within PATIENCE_SECONDS register first.
             lasted = now - seen.since
             if not seen.told and lasted >= max(PATIENCE_SECONDS, seen.checked) + 1.5 * grace:
                 seen.checked = lasted
                 self._tell(wait)
+
+    def _blocked_places(self, now: float, grace: float) -> set[str]:
+        """The collectives that this rank may have been blocked in for `grace` seconds."""
+        line = deadlocks.blocked_at()
+        state = line and (line, deadlocks.places())
+        if state != self.blocked[0]:
+            self.blocked = state, now
+        if not state or now - self.blocked[1] < grace:
+            return set()
+        self.may_be_deadlocked = True
+        self.register.store.set(f"line/{self.register.rank}", state[0])
+        return state[1]
+
+    def _end_deadlock(self, wait: Wait) -> None:
+        """Acts if each rank outside fsdpc is in a collective that this one lacks."""
+        register = self.register
+        if not register.may_speak(_IN_STEP):
+            return
+        ahead = sorted(set[int]().union(*map(register.present, deadlocks.places(ahead=1))))
+        waiting = register.present(_IN_STEP) - set(ahead) if ahead else set()
+        if not ahead or len(waiting) + len(ahead) < len(register.ranks) or wait not in self.table:
+            return
+        verdict = (
+            f"The ranks are deadlocked. {_named(sorted(waiting))} skipped the collective that rank "
+            f"{ahead[0]} is in, at {register.read(f'line/{ahead[0]}')}. Rank {register.rank} waits "
+            f"{wait.what} instead. All ranks must run that line, and each layer that communicates."
+        )
+        self.may_be_deadlocked = True
+        register.store.set(_VERDICT, verdict)
+        logger.error(f"fsdpc: {verdict}")
+        deadlocks.break_connections()
 
     def _tell(self, wait: Wait) -> None:
         register, place = self.register, wait.place

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -79,3 +82,22 @@ def new_named_group(
 
 def abort_all_groups() -> None:
     dist.distributed_c10d._abort_process_group()
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many collectives this rank has begun on each gloo group that is not fsdpc's, by name."""
+    groups: Any = (each for each in process_groups() if each.group_desc != "fsdpc")
+    return {
+        each.group_name: each._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+        for each in groups
+        if "cpu:gloo" in dist.get_backend_config(each)
+    }
+
+
+def main_frame() -> FrameType | None:
+    """The innermost frame of the main thread, for a watching thread."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)

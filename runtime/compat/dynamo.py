@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -54,3 +55,21 @@ def frames_traced() -> int:
     return torch._dynamo.convert_frame.FRAME_COUNTER + sum(
         torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()
     )
+
+
+@untraced
+def forget_guards(backends: Collection[Callable[..., Any]]) -> None:
+    """Frees the guards of all code that these backends compiled.
+
+    Dynamo frees them when an object that they name dies, and classes and functions never do.
+    """
+    finalizers: Any = weakref.finalize
+    doomed = []
+    for finalizer, info in list(finalizers._registry.items()):
+        owner = getattr(getattr(info.func, "func", None), "__self__", None)
+        if type(owner) is torch._dynamo.guards.CheckFunctionManager:
+            entry = getattr(getattr(owner, "guard_manager", None), "cache_entry", None)
+            if getattr(getattr(entry, "backend", None), "compiler_fn", None) in backends:
+                doomed.append(finalizer)
+    for finalizer in doomed:
+        finalizer()

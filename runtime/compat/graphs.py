@@ -159,3 +159,6 @@ def has_data_dependent_size(node: torch.fx.Node) -> bool:
 def size_hint(size: int | torch.SymInt) -> int:
     """The size in the call that was traced. Reading it adds no guard."""
     return (size.node.hint or 1) if isinstance(size, torch.SymInt) else int(size)
+
+
+casts = (torch.ops.prims.convert_element_type.default, to_copy)

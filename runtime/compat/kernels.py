@@ -26,6 +26,7 @@ class TrainingForward(NamedTuple):
     restrided: Collection[int]  # outputs that the kernels lay out otherwise than the graph says
     compile: Callable[[GraphModule], Boxed]  # for a slice of it, at any later time
     obstacle: str  # why it cannot be run again, if it cannot
+    written_after: Collection[int]  # inputs that AOTAutograd overwrites once the kernels have run
 
 
 @dataclass
@@ -172,9 +173,10 @@ def _wrapped(
     obstacle = "it has an op with a side effect" if about.tokens else ""
     if about.num_mutated_inp_runtime_indices:
         obstacle = "it overwrites one of its inputs"
-    results = about.num_forward
-    forward = TrainingForward(kernels, module, results, fused, restrided, compile_slice, obstacle)
-    return _boxed(around(forward))
+    positions = map(input_position, graph.find_nodes(op="placeholder"))
+    late = [at for at, each in enumerate(positions) if each in about.mutated_inp_runtime_indices]
+    rest = about.num_forward, fused, restrided, compile_slice, obstacle, late
+    return _boxed(around(TrainingForward(kernels, module, *rest)))
 
 
 def _needs_no_wrappers(about: Any, placeholders: Sequence[Node], inputs: int) -> bool:

@@ -83,6 +83,10 @@ def no_split_names(module: nn.Module) -> Any:
     return vars(module).get("_no_split_modules", getattr(type(module), "_no_split_modules", None))
 
 
+def strict_fp32_names(module: nn.Module) -> Any:
+    return vars(module).get("_keep_in_fp32_modules_strict") or ()
+
+
 call_module = nn.Module._call_impl
 
 

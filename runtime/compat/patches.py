@@ -6,7 +6,8 @@ trainer, looks for our code in those libraries, and fails for a name that is mis
 On import
     `torch._dynamo.optimize`, `_BACKENDS` and so `_COMPILER_FNS`: see `register_backend`.
     Both lists `_foreach_supported_types` gain our tensors, so that torch takes its fast paths.
-    Dynamo's table of input types gains lazy logits: see `trace_as_attribute`.
+    Dynamo's table of input types gains our tensors: see `trace_as_attribute`.
+    `_marked_safe_globals_set` gains the class of a stored shard (tensors/stored.py).
 From the first sharded model on, through torch's public hooks
     `_global_optimizer_pre_hooks` and `_global_optimizer_post_hooks`, because gathered copies must
     go before the shards change. Some optimizers' updates are replaced there by ones for shards
@@ -16,6 +17,8 @@ From the first sharded model on, through torch's public hooks
 From then on, with no hook
     `_get_total_norm` and `_clip_grads_with_norm_`, the halves of `clip_grad_norm_`, to save host
     time (tensors/clipping.py).
+    `_save_state_dict`, `execute_save` and `_distribute_tensors`, of torch.distributed.checkpoint,
+    which would save a mix of steps, hang, or load wrong rows (model/state_dicts/checkpoints.py).
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words (model/wrappers.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
@@ -23,8 +26,8 @@ On a sharded model's own objects
     `_apply`, because `to` and `to_empty` have no hook.
     `generate`, so that ranks may generate for different lengths (model/interceptor.py).
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
-    The class of each tensor in `_parameters` and in `.grad` (tensors/), and of a module under
-    `fully_shard`.
+    The class of each tensor in `_parameters`, in `.grad` and among the keys of an optimizer's
+    `state` (tensors/), and of a module under `fully_shard`.
     The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
     `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps
@@ -88,6 +91,22 @@ def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:
         wrapped = functools.update_wrapper(functools.partial(wrapper, stock), stock)
         setattr(clip_grad, f"_{name}", wrapped)
         setattr(nn.utils, name, wrapped)  # Accelerate calls them by their public names
+
+
+def wrap_checkpoints(
+    save: Callable[..., Any], save_later: Callable[..., Any], distribute: Callable[..., Any]
+) -> None:
+    """For three inner functions of torch.distributed.checkpoint, as in `wrap_clipping`."""
+    from torch.distributed import _state_dict_utils
+    from torch.distributed.checkpoint import _async_thread_executor, state_dict_saver
+
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+        setattr(owner, name, functools.wraps(stock)(lambda *a, **k: wrapper(stock, *a, **k)))
+
+    wrap(state_dict_saver, "_save_state_dict", save)
+    wrap(_async_thread_executor._ThreadBasedAsyncCheckpointExecutor, "execute_save", save_later)
+    wrap(_state_dict_utils, "_distribute_tensors", distribute)
 
 
 def before_accelerate_prepares(check: Callable[[Any, nn.Module, bool], None]) -> None:

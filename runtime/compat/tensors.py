@@ -361,3 +361,13 @@ def may_view(name: str) -> bool:
 
 def is_fused_step(name: str) -> bool:
     return name.startswith(("_fused_", "_amp_"))
+
+
+assert_later = torch._assert_async  # a GPU raises at some later call, and the process cannot go on
+# C++ code, such as `to_dlpack`, then raises where it would take a wrapper's null pointer.
+forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
+
+
+def lacks_rule(error: RuntimeError) -> bool:
+    """Whether DTensor raised because it cannot tell how an op's result is sharded."""
+    return isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)

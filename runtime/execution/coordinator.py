@@ -118,7 +118,8 @@ class Coordinator(Generic[P]):
     def agree(self, kind: str, subject: Subject, detail: Any = None, merge: Merge = first) -> Any:
         """See Note [Agreements]."""
         self.end_suspended()
-        self.ballots.abstain()
+        if not subject.get("may_precede_step"):
+            self.ballots.abstain()
         if self.failure is not None:
             raise PeerFailed(f"The ranks are out of step since {self.failure}. Restart the job.")
         with self.iteration.paused() if self.iteration is not None else contextlib.nullcontext():
@@ -144,6 +145,7 @@ class Coordinator(Generic[P]):
                 raise
             except BaseException as error:
                 self.give_up(error)
+                self.peers.channel.waits.check(error)
                 raise
 
     def share(self, what: str | Subject, value: Any = None, merge: Merge = first) -> Any:

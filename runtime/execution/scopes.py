@@ -68,6 +68,7 @@ def closing(coordinator: Coordinator[P]) -> Iterator[None]:
             # Its frames hold the activations, and the remaining collectives need room.
             traceback.clear_frames(error.__traceback__)
         close_scope(coordinator, error)
+        coordinator.peers.channel.waits.check(error)
         raise
     close_scope(coordinator)
 
@@ -109,8 +110,9 @@ def close_scope(coordinator: Coordinator[P], error: BaseException | None = None)
             ranks, message = merged.error
             raise PeerFailed(f"{scope.what.capitalize()} failed on {Ranks(*ranks)}, with {message}")
         succeeded = error is None
-    except PeerFailed:
+    except PeerFailed as failure:
         if error is None:
+            coordinator.peers.channel.waits.check(failure)
             raise
     finally:
         own = None  # an error in its own frame would keep that frame's tensors

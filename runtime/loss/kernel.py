@@ -24,17 +24,19 @@ class Transform(NamedTuple):
     is_normalised: bool = False  # a log_softmax follows
 
     @staticmethod
-    def of(steps: tuple[RowOp, ...]) -> Transform | None:
+    def of(steps: tuple[RowOp, ...], dtype: torch.dtype) -> Transform | None:
         """Folds `steps` into one Transform, or returns None if they do not fit its form.
 
-        Casts are ignored, because the kernel works in fp32.
+        The kernel works in fp32, so it ignores a cast that keeps every value of the head's `dtype`.
         """
         inner, is_capped, outer, is_normalised = Transform()
         for kind, args in steps:
             if kind == "log_softmax":
                 is_normalised = True
             elif kind == "to":
-                continue
+                old, new = torch.finfo(dtype), torch.finfo(args[0])
+                if new.eps > old.eps or new.max < old.max:
+                    return None
             elif is_normalised or (is_capped and kind == "tanh"):
                 return None
             elif kind == "tanh":

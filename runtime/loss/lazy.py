@@ -25,7 +25,8 @@ from fsdpc.runtime.loss.losses import LOSSES
 aten = torch.ops.aten
 
 # These ask for the gradient of the logits themselves.
-_OBSERVERS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad)
+_GET_NODE = vars(Tensor.__base__)["grad_fn"].__get__
+_OBSERVERS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, _GET_NODE)
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 # These reach a tensor's memory without running an op.
 _DIRECT = (
@@ -42,6 +43,7 @@ class LazyLogits(Tensor):
         """Makes a tensor with the layout and dtype of `like`, but no memory."""
         lazy = compat.tensor_without_memory(cls, like, device)
         lazy.buffer = buffer
+        compat.forbid_pointer(lazy)
         return lazy
 
     def __init__(self, *_: Any) -> None: ...

@@ -62,7 +62,8 @@ def _run(
     smoothing: float,
     normalises: bool,
 ) -> Tensor | None:
-    head, transform = buffer.head, Transform.of(buffer.steps)
+    head = buffer.head
+    transform = None if head is None else Transform.of(buffer.steps, head.weight.dtype)
     if head is None or transform is None or not (normalises or transform.is_normalised):
         return None
     # A checkpoint's recomputation must save what its forward saved, so both are dense.

@@ -24,6 +24,7 @@ from fsdpc.runtime.model.optimizers import steps
 from fsdpc.runtime.model.sharding import ranks, replace
 from fsdpc.runtime.model.sharding.cuts import Cut, DataMesh, asked_cut, settled
 from fsdpc.runtime.model.state import ModelState
+from fsdpc.runtime.model.state_dicts.checkpoints import guard_checkpoints
 from fsdpc.runtime.model.units import Unit, slots_of
 from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.model.wrappers import check_accelerate
@@ -89,6 +90,7 @@ def shard(
             steps.rebind(optimizer)
     steps.watch_steps()
     clip_on_shards()
+    guard_checkpoints()
     registrations()
     compat.before_accelerate_prepares(check_accelerate)
     return model_state

@@ -74,6 +74,9 @@ class Boundary:
             with named("forward", self.name):
                 output, suspects = self._compute(unit_call, args, kwargs, method, compiled, heads)
             unit_call.check_unchanged(suspects)
+            for table, name, weight in self.slots:
+                if compat.storage_id(table[name]) not in iteration.calls.open:
+                    unit_call.check_replaced(weight, table[name])
             if self.is_quantized and not compat.in_backward():
                 hooks = SavedTensors(iteration, unit_call, None)
                 release_stashed(hooks, tensors_in(output), first_node)

@@ -18,6 +18,7 @@ from fsdpc.runtime.tensors.sharded import ShardedTensor
 def adopt(param: DTensor, weight: Weight, owner: Owner) -> None:
     register(param, weight, owner)
     param.__class__ = ShardedTensor
+    compat.forbid_pointer(param)
     vars(param).pop("recipe", None)
     weight.bind(param)
     weight.gradient.node = None

@@ -168,7 +168,8 @@ class ModelState:
                 iteration.cursor.next_microbatch()
             output = self.call(boundary, args, kwargs, method)
             iteration.reach_loss()
-            nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}
+            with compat.no_torch_function():
+                nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}
             iteration.has_graph = bool(nodes) or bool(iteration.calls.tokens)
             for node in nodes:
                 # Starts the prefetch early, and brings in a rank whose backward needs no weight.
@@ -272,7 +273,7 @@ class ModelState:
         return self.coordinator.iteration is not None
 
     def meet(self, what: str) -> None:
-        self.coordinator.share(what)
+        self.coordinator.share({"what": what, "may_precede_step": True})
 
     def read(self, weight: Weight) -> Tensor:
         self.refresh()

@@ -13,7 +13,7 @@ from torch import Tensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.communicator import Peers
 from fsdpc.runtime.comm.streams import Event, Turn
-from fsdpc.runtime.params.weight import Copy, Weight
+from fsdpc.runtime.params.weight import Weight
 
 
 def lost_write(layer: str, weight: Weight) -> RuntimeError:
@@ -30,8 +30,8 @@ class Comparisons:
         self.started: list[tuple[str, Weight, Tensor]] = []  # each with its flag on the device
         self.sent: deque[tuple[list[tuple[str, Weight]], Tensor, Event]] = deque()
 
-    def start(self, layer: str, copy: Copy) -> None:
-        self.started += [(layer, copy.weight, flag) for flag in copy.differences()]
+    def start(self, layer: str, weight: Weight, flags: list[Tensor]) -> None:
+        self.started += [(layer, weight, flag) for flag in flags]
 
     def send(self) -> None:
         """Starts one copy to the host of all the flags so far."""

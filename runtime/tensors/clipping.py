@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.tensors import exchange
-from fsdpc.runtime.tensors.owners import waiting
+from fsdpc.runtime.tensors.owners import meet, waiting
 from fsdpc.runtime.tensors.sharded import ShardedTensor, follow
 
 
@@ -48,6 +48,8 @@ def _total_norm(
     if shards is None or norm_type != 2 or error_if_nonfinite:
         return stock(tensors, norm_type, error_if_nonfinite, foreach)
     first, own = tensors[0], stock(shards, norm_type, False, foreach)
+    if own.is_cpu:  # the host is about to wait anyway, so it can first serve a lone rank's read
+        meet(first, "the norm")
     with compat.no_torch_function(), waiting(first):
         squares = own.to(torch.promote_types(own.dtype, torch.float32)).square()
         for axis, placement in enumerate(first.placements):

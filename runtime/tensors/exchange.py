@@ -69,9 +69,10 @@ def replicated(whole: Tensor, like: DTensor) -> DTensor:
     return compat.make_dtensor(whole, like.device_mesh, all_replicated(like), whole.shape)
 
 
-def sharded_like(whole: Tensor, like: DTensor) -> DTensor:
+def sharded_like(whole: Tensor, like: DTensor, device: torch.device | None = None) -> DTensor:
     """A copy of this rank's part of `whole`, with no collective."""
-    part = part_of(whole.detach(), like.device_mesh, like.placements).to(compat.local(like).device)
+    part = part_of(whole.detach(), like.device_mesh, like.placements)
+    part = part.to(device or compat.local(like).device)
     return compat.make_dtensor(part, like.device_mesh, like.placements, like.shape)
 
 

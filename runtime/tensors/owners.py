@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from fsdpc.runtime.comm.deadlocks import script_line
 from fsdpc.runtime.comm.errors import RanksDisagree
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.weight import Weight
@@ -86,17 +86,9 @@ def meet(tensor: Tensor, what: str) -> None:
             owner.meet(f"{what} over the shards of {weight.name}")
     except RanksDisagree as error:
         raise RanksDisagree(
-            f"{_script_line()} takes {what} of {describe(tensor)}, which needs every rank's shard. "
+            f"{script_line()} takes {what} of {describe(tensor)}, which needs every rank's shard. "
             f"Run that line on every rank, and then let one rank use the result.\n{error}"
         ) from None
-
-
-def _script_line() -> str:
-    """For a message: the innermost line that is neither torch's nor fsdpc's."""
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fsdpc"):
-            return f"{frame.f_code.co_filename}:{line}"
-    return "This line"
 
 
 def describe(tensor: Tensor) -> str:

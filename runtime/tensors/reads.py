@@ -13,7 +13,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import exchange, meshes
 from fsdpc.runtime.tensors.ops import Op, tensors_among
-from fsdpc.runtime.tensors.owners import origin_of, owner_of, waiting, weight_of
+from fsdpc.runtime.tensors.owners import meet, origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.pieces import put_part
 from fsdpc.runtime.tensors.recipes import (
     Call,
@@ -115,9 +115,12 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
     try:
         with waiting(tensors[0]):
             return func(*args, **kwargs)
-    except RuntimeError:
+    except RuntimeError as error:
         if not op.may_view or would_view(call, tensors[0]) is None:
-            raise
+            if not compat.lacks_rule(error):
+                raise
+            meet(tensors[0], op.name)
+            return on_unsharded((func, args, kwargs), exchange.whole_of)
     # DTensor refuses some views, such as one that flattens uneven shards.
     views = on_unsharded((func, args, kwargs), lambda t: DTensor.to_local(exchange.gathered(t)))
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))

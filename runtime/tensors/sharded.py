@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,15 +17,17 @@ from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
 from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
-from fsdpc.runtime.tensors.owners import origin_of, owner_of, waiting, weight_of
+from fsdpc.runtime.tensors.owners import meet, origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.recipes import (
     Call,
     Recipe,
     follows_weights,
+    is_outdated,
     memory_of,
     root_of,
     would_view,
 )
+from fsdpc.runtime.tensors.stored import OneRanksShard
 
 Placements = Sequence[Placement] | None
 
@@ -36,15 +39,28 @@ _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
 }
 
 
-def _as_number(name: str) -> Callable[[ShardedTensor], Any]:
+def _as_value(name: str) -> Callable[..., Any]:
+    """Builds a method, such as `item` or `numpy`, that gives the whole tensor's values."""
+
     @torch.compiler.disable
-    def convert(tensor: ShardedTensor) -> Any:
-        if has_terms(tensor):  # only a result that has a graph still has terms
-            tensor = cast(ShardedTensor, tensor.detach())
+    def convert(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
         with waiting(tensor):  # the gather that made it may still be running
-            return getattr(DTensor, name)(tensor)
+            value = getattr(_whole_values(tensor), name)(*args, **kwargs)
+        if isinstance(value, numpy.ndarray):
+            value.flags.writeable = False  # a write would not reach the shards
+        return value
 
     return convert
+
+
+def _whole_values(tensor: ShardedTensor) -> Tensor:
+    with torch.no_grad(), compat.no_torch_function():
+        if all(each.is_replicate() for each in tensor.placements) and not is_outdated(tensor):
+            return compat.arrived(compat.local(tensor)).detach()
+        if not reads.can_request(tensor):
+            meet(tensor, "the values")
+            return compat.arrived(exchange.whole_of(reads.current(tensor).detach()))
+    return reads.unsharded(tensor, whole=True).detach()
 
 
 def _augmented(name: str) -> Callable[[ShardedTensor, Any], Any]:
@@ -97,9 +113,27 @@ class ShardedTensor(DTensor):
     def grad(self) -> None:
         self.grad = None
 
-    item, tolist = _as_number("item"), _as_number("tolist")
-    __bool__, __int__ = _as_number("__bool__"), _as_number("__int__")
-    __float__ = _as_number("__float__")
+    item, tolist, numpy = _as_value("item"), _as_value("tolist"), _as_value("numpy")
+    __bool__, __int__ = _as_value("__bool__"), _as_value("__int__")
+    __float__, __complex__ = _as_value("__float__"), _as_value("__complex__")
+    __index__, __array__ = _as_value("__index__"), _as_value("__array__")
+    is_nonzero = _as_value("is_nonzero")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.dim() else super().__format__(spec)
+
+    def __dlpack__(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError(
+            "A sharded tensor has no memory of its own to share. Use .full_tensor(), on all ranks."
+        )
+
+    @property
+    @compat.untraced
+    def as_dtensor(self) -> DTensor:
+        """What a graph that may not break takes in its place. A write to it counts as a loan's."""
+        with compat.no_torch_function():
+            layout: Any = {"shape": self.shape, "stride": self.stride()}
+            return DTensor.from_local(self.to_local(), self.device_mesh, self.placements, **layout)
 
     __iadd__, __isub__ = _augmented("add"), _augmented("sub")
     __imul__, __itruediv__ = _augmented("mul"), _augmented("truediv")
@@ -151,9 +185,11 @@ class ShardedTensor(DTensor):
             return follow(self._plain_copy(), self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Stored files name torch's class, not ours."""
         with compat.no_torch_function():
-            return self._plain_copy().__reduce_ex__(protocol)
+            twin = self._plain_copy()
+            if not all(each.is_replicate() for each in twin.placements):
+                twin.__class__ = OneRanksShard
+            return twin.__reduce_ex__(protocol)
 
     def _plain_copy(self) -> DTensor:
         part = compat.local(reads.current(self)).detach()
@@ -190,6 +226,7 @@ def _shard_replaced(tensor: Tensor) -> None:
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
 del ShardedTensor.__slots__
 compat.allow_foreach(ShardedTensor)
+compat.trace_as_attribute(ShardedTensor, "as_dtensor")
 compat.watch_shard(ShardedTensor, _shard_taken, _shard_replaced)
 
 
@@ -198,6 +235,7 @@ def follow(result: Any, source: Tensor) -> Any:
     if type(result) is DTensor:
         result.__class__ = ShardedTensor
         vars(result)["origin"] = vars(source).get("origin")
+        compat.forbid_pointer(result)
     return result
 
 
@@ -236,6 +274,8 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         if (answer := _AS_GATHERED[op.name](weight)) != func(*args, **kwargs):
             compat.break_graph_if_tracing(f"{weight.name} is sharded, and has another {op.name}")
         return answer
+    if op.name == "data_ptr":
+        return 0  # as DTensor's
     if op.name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fsdpc
+from fsdpc.module import sharded_class
 from fsdpc.pretrained import folder as folders
 from fsdpc.pretrained import shards
 from fsdpc.pretrained.skeleton import Skeleton
@@ -228,7 +229,7 @@ def test_rows_reach_any_placement(ranks):
 
 def test_the_skeleton_has_the_classes_from_before_fully_shard():
     model = nn.Linear(2, 2)
-    model.__class__ = type("FSDPLinear", (type("FSDPModule", (), {}), nn.Linear), {})
+    model.__class__ = sharded_class(nn.Linear)
     assert type(Skeleton(model).root) is nn.Linear
 
 

@@ -24,8 +24,6 @@ def loop(folder, options=EAGER, resume=None, clips_each=False):
         rows = [example["input_ids"] for example in jobs.examples(66, 0)]
         loader = torch.utils.data.DataLoader(rows, jobs.ROWS // dist.get_world_size())
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-        hooked = []
-        accelerator.register_save_state_pre_hook(lambda models, *_: hooked.extend(models))
         if resume:
             accelerator.load_state(resume)
         norms, reductions = [], []
@@ -41,7 +39,6 @@ def loop(folder, options=EAGER, resume=None, clips_each=False):
             reductions.append(bool(seen.reduces))
             if index == 3 and not resume:
                 accelerator.save_state(folder / "state")
-                assert hooked == [model]
         requests = list(seen.requests)
         accelerator.unwrap_model(model).save_pretrained(
             folder / "final",
@@ -75,3 +72,52 @@ def test_gradients_stay_local_only_where_that_can_work(ranks, tmp_path, budget, 
     found, _ = ranks(2).run(loop, tmp_path / "a", options, clips_each=clips_each)
     assert all(found["reduced"])
     assert_same(found["weights"], alone["weights"])
+
+
+def short_loop(folder, options, event):
+    from accelerate import Accelerator
+
+    with launched():
+        accelerator = Accelerator(cpu=DEVICE == "cpu")
+        if options is not None:
+            fsdpc.prepare(accelerator, options)
+        model = jobs.model()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4)
+        model, optimizer = accelerator.prepare(model, optimizer)
+
+        def save(models, weights, folder):
+            assert models == [model] and len(weights) == 1
+            if accelerator.is_main_process and event == "hooks take over":
+                torch.save(weights.pop(), f"{folder}/own.pt")
+
+        def load(models, folder):
+            assert models == [model]
+            if event == "hooks take over":
+                models.pop().load_state_dict(torch.load(f"{folder}/own.pt"))
+
+        def train():
+            for seed in range(3):
+                ids = jobs.examples(1, seed)[0]["input_ids"][None].to(DEVICE)
+                accelerator.backward(model(input_ids=ids, labels=ids).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        if event.startswith("hooks"):
+            accelerator.register_save_state_pre_hook(save)
+            accelerator.register_load_state_pre_hook(load)
+        random = torch.get_rng_state()
+        if event != "nothing":
+            accelerator.save_state(folder)
+            dist.barrier()
+        assert torch.equal(random, torch.get_rng_state()) and not optimizer.state
+        if event not in ("nothing", "save"):
+            train()
+            accelerator.load_state(folder)
+        train()
+        return jobs.weights(model)
+
+
+@pytest.mark.parametrize("event", ["save", "load", "hooks look", "hooks take over"])
+def test_a_save_before_the_first_step_leaves_no_trace(ranks, tmp_path, event):
+    [alone] = ranks(1).run(short_loop, tmp_path, None, "nothing")
+    assert_same(ranks(2).run(short_loop, tmp_path, EAGER, event)[0], alone)

@@ -202,3 +202,52 @@ def test_importing_fsdpc_imports_no_trainer():
     extras = {"accelerate", "bitsandbytes", "lightning", "peft", "transformers", "trl"}
     code = f"import fsdpc, sys; assert not {extras} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def by_hand(folder, **changes):
+    net = jobs.model().to(jobs.DEVICE)
+    for module in (*net.model.layers, net):
+        fsdpc.fully_shard(module)
+    return jobs.plain(folder, net, **changes)
+
+
+def test_a_model_keeps_the_name_that_shifts_its_labels(ranks, tmp_path):
+    changes = dict(label_smoothing_factor=0.1, max_steps=2, gradient_accumulation_steps=1)
+    [alone] = ranks(1).run(jobs.train, jobs.plain, tmp_path / "a", None, **changes)
+    found, _ = ranks(2).run(jobs.train, by_hand, tmp_path / "b", **changes)
+    expected, _ = ranks(2).run(jobs.train, jobs.plain, tmp_path / "c", **changes)
+    assert jobs.logged(found, "loss") == pytest.approx(jobs.logged(expected, "loss"))
+    assert jobs.logged(found, "loss")[0] == pytest.approx(jobs.logged(alone, "loss")[0], rel=0.01)
+
+
+def dtypes_in_forward(folder):
+    net, seen = jobs.model(), {}
+    net._keep_in_fp32_modules_strict = {"gate_proj.weight"}
+    for name in ("gate_proj", "up_proj"):
+        getattr(net.model.layers[0].mlp, name).register_forward_hook(
+            lambda module, *_, name=name: seen.update({name: module.weight.dtype})
+        )
+    with jobs.launched():
+        trainer = jobs.plain(folder, net, bf16=True, max_steps=1)
+        fsdpc.prepare(trainer, jobs.EAGER)
+        trainer.train()
+    return seen
+
+
+def test_modules_that_must_stay_in_fp32_do(ranks, tmp_path):
+    found, _ = ranks(2).run(dtypes_in_forward, tmp_path)
+    assert found == {"gate_proj": torch.float32, "up_proj": torch.bfloat16}
+
+
+def search_batch_size(folder):
+    with jobs.launched():
+        changes = dict(per_device_train_batch_size=36, auto_find_batch_size=True, max_steps=3)
+        trainer = jobs.plain(folder, **changes)
+        fsdpc.prepare(trainer, jobs.EAGER | {"memory_budget": 600_000})
+        trainer.train()
+        return trainer.state.global_step, trainer.state.train_batch_size
+
+
+def test_a_batch_that_passes_the_budget_shrinks(ranks, tmp_path):
+    found = ranks(2).run(search_batch_size, tmp_path)
+    assert found[0] == found[1] and found[0][0] == 3 and 1 < found[0][1] < 36

@@ -1,5 +1,6 @@
 """The head and the loss run in chunks, and give what one process gives with dense logits."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -149,7 +150,30 @@ def twice(logits, labels):
     return flat(logits, labels) * 2
 
 
+def node_hooked(logits, labels):
+    loss = flat(logits, labels)
+    logits.grad_fn.register_prehook(lambda grads: (grads[0] * 3,))
+    return loss
+
+
+def by_edge(logits, labels):
+    loss = flat(logits, labels)
+    edge = torch.autograd.graph.get_gradient_edge(logits)
+    return loss * torch.autograd.grad(loss, edge, retain_graph=True)[0].abs().sum()
+
+
+def exported(logits, labels):
+    with contextlib.suppress(RuntimeError):  # and never a null pointer
+        torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits.detach())).sum()
+    return flat(logits, labels) * torch.from_dlpack(logits.detach()).abs().mean()
+
+
 DENSE = {
+    "through float8": lambda x, y: flat(x.to(torch.float8_e4m3fn).float(), y),
+    "through bfloat16": lambda x, y: flat((x * 9).bfloat16().float(), y),
+    "hook on the node": node_hooked,
+    "gradient edge": by_edge,
+    "DLPack": exported,
     "z-loss": lambda x, y: flat(x, y) + 0.1 * x.logsumexp(-1).square().mean(),
     "class weights": lambda x, y: flat(x, y, weight=torch.arange(CLASSES, device=DEVICE) / 9.0),
     "soft labels": lambda x, y: F.cross_entropy(x[0], x[1].detach().softmax(-1)),

@@ -3,6 +3,7 @@
 A script may end in two ways: with the oracle's values, or with an error of ours on every rank.
 """
 
+import contextlib
 import copy
 import os
 import random
@@ -15,12 +16,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch import nn  # noqa: F401  (for the scripts, like `local`)
+from torch import nn
+from torch.nn import functional as F  # noqa: F401  (for the scripts, like `local`)
 
 import fsdpc
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from tests.api.test_fully_shard import by_hand
 from tests.parity.test_edits import full, local, plain  # noqa: F401
+from tests.parity.test_whole_values import Counts, clip_adaptively  # noqa: F401
 from tests.support import models
 from tests.support.oracle import shard
 
@@ -38,13 +41,29 @@ TERMS = [
     *("0", "0", "0", "{}.square().sum() / 9", "(full({}) * x[0, 0]).sin().mean()"),
     *("({0} - 0.5 * {0}.detach().clone()).square().mean()", "({}[1:3] * x.mean()).sum()"),
 ]
+# Uses of a wide head's logits, `z`, with the labels `y`.
+LOSSES = [
+    *["F.cross_entropy(z, y)"] * 4,
+    "F.cross_entropy(z[1:] * 0.5, y[1:], label_smoothing=0.1)",
+    "F.cross_entropy(z, y) + 0.01 * z.logsumexp(-1).square().mean()",
+    "F.cross_entropy(z, y) * (1 + 0 * (z.argmax(-1) == y).float().mean())",
+    "-(z.softmax(-1) * z.log_softmax(-1)).sum(-1).mean()",
+    "F.cross_entropy(z.double(), y).float() + z[:2].square().mean()",
+    "(z.grad_fn and z.grad_fn.register_prehook(halve), F.cross_entropy(z, y))[1]",
+]
+FAILURES = ["forward", "backward", "step"]
+OPTIMIZERS = [
+    *["torch.optim.SGD(params, lr=0.02, momentum=0.9, weight_decay=0.1)"] * 3,
+    *("torch.optim.AdamW(params, lr=0.003, eps=1e-2)", "Counts(params, lr=0.1)"),
+    "torch.optim.RMSprop(params, lr=0.002, eps=1e-1, centered=True)",
+]
 
-# The three large ones have found faults.
-SEEDS = sorted({*range(int(os.environ.get("FSDPC_SEEDS", 12))), 341, 513, 575})
+SEEDS = range(int(os.environ.get("FSDPC_SEEDS", 12)))
 
 
 def random_script(seed):
     chance, names = random.Random(seed), []
+    is_wide = chance.random() < 0.3
 
     def weight():
         return "m." + chance.choice(WEIGHTS)
@@ -57,7 +76,13 @@ def random_script(seed):
         return chance.choice(kinds[1]).format(chance.choice(kinds[0]).format(target))
 
     def loss():
-        return f"lambda x: m(x).square().mean() + {chance.choice(TERMS).format(weight())}"
+        first = "m(x).square().mean()"
+        if is_wide:
+            first = f"(lambda z, y: {chance.choice(LOSSES)})(m(x), torch.arange(len(x)) % 7)"
+        return f"lambda x: {first} + {chance.choice(TERMS).format(weight())}"
+
+    def step():
+        return f"s.forward({loss()}); s.backward(); opt.step(); opt.zero_grad()"
 
     def alias():
         names.append(f"alias{len(names)}")
@@ -71,7 +96,12 @@ def random_script(seed):
 
     # Each is (how often, a function that gives the line).
     actions = [
-        (8, lambda: f"s.forward({loss()}); s.backward(); opt.step(); opt.zero_grad()"),
+        (8, step),
+        (2, lambda: f"{block()}.shift{chance.choice(['', '.data', '[2:5]'])}.add_(0.3)"),
+        (1, lambda: f"s.fail({loss()}, {block()}, {chance.choice(FAILURES)!r})"),
+        (1, lambda: f"s.see(torch.tensor({weight()}.tolist()))"),
+        (1, lambda: f"s.see(torch.tensor({weight()}.norm().item()))"),
+        (1, lambda: "clip_adaptively([p for p in m.parameters() if p.grad is not None])"),
         (3, lambda: f"s.forward({loss()})"),
         (3, lambda: f"s.forward({loss()}); s.backward()"),
         (2, lambda: "s.backward()"),
@@ -106,7 +136,27 @@ def random_script(seed):
     often, lines = zip(*actions, strict=True)
     script = [each() for each in chance.choices(lines, often, k=chance.randint(6, 16))]
     form = chance.choice(["fully_shard", "fully_shard", "auto", "min", chance.uniform(1.0, 2.0)])
-    return form, script
+    if chance.random() < 0.3:  # so that all else first happens under the final plan
+        script.insert(0, f"for _ in range(9): {step()}")
+    optimizer = f"params = list(m.parameters()); opt = {chance.choice(OPTIMIZERS)}"
+    return (form, is_wide), [optimizer, *script]
+
+
+class Shifted(models.Block):
+    def __init__(self, width, hidden):
+        super().__init__(width, hidden)
+        self.register_buffer("shift", torch.zeros(width))
+
+    def forward(self, x):
+        return x + (self.down(torch.tanh(self.up(x))) + self.shift).sin()
+
+
+class Failure(Exception):
+    pass
+
+
+def halve(grads):
+    return tuple(None if each is None else each / 2 for each in grads)
 
 
 class Session:
@@ -116,8 +166,8 @@ class Session:
         self.model, self.ranks, self.folder = model, ranks, folder
         self.module = getattr(model, "_orig_mod", model)
         self.losses, self.seen, self.batches = [], [], 0
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=0.1)
-        self.names = globals() | {"m": model, "opt": optimizer, "s": self, "seeded": seeded}
+        self.rows = rows_for(self.module)
+        self.names = globals() | {"m": model, "s": self, "seeded": seeded}
         self.names["saved"] = copy.deepcopy(model.state_dict())
 
     @torch.no_grad()
@@ -126,7 +176,7 @@ class Session:
 
     def loss(self, function):
         self.batches += 1
-        batches = [models.rows(10 * self.batches + rank) for rank in self.ranks]
+        batches = [models.rows(10 * self.batches + rank, self.rows) for rank in self.ranks]
         return sum(map(function, batches)) / len(batches)
 
     @torch.enable_grad()
@@ -151,6 +201,32 @@ class Session:
         for _ in range(count):
             (loss() / count).backward()
 
+    def fail(self, function, block, where):
+        """An exception on every rank, which the script catches."""
+
+        def fail(*_):
+            raise Failure
+
+        def fail_later(_, __, output):
+            if output.requires_grad:
+                output.register_hook(fail)
+
+        optimizer, batches, waiting = self.names["opt"], self.batches, len(self.losses)
+        hook = optimizer.register_step_pre_hook(fail)
+        if where != "step":
+            hook.remove()
+            hook = block.register_forward_hook(
+                torch.compiler.disable(fail if where == "forward" else fail_later)
+            )
+        with hook, contextlib.suppress(Failure):
+            self.forward(function)
+            self.backward()
+            if where == "step":
+                optimizer.step()
+        del self.losses[waiting:]
+        self.batches = batches + 1
+        self.model.zero_grad()
+
     def setting(self, module, name, *args):
         if hasattr(module, name):
             getattr(module, name)(*args)
@@ -174,6 +250,11 @@ class Session:
             self.see(param.grad)
 
 
+def rows_for(model):
+    """Enough for a wide head to give lazy logits."""
+    return 320 if model.head.out_features > 5 else 8
+
+
 def seeded(tensor):
     torch.manual_seed(5)
     return tensor
@@ -185,7 +266,8 @@ def sharded(model, form, kernels):
         return by_hand(model)
     if isinstance(form, float):
         with pytest.raises(MemoryBudgetError) as info:
-            models.square_loss(shard(copy.deepcopy(model), kernels, memory_budget=1), 0).backward()
+            probe = shard(copy.deepcopy(model), kernels, memory_budget=1)
+            probe(models.rows(0, rows_for(model))).square().mean().backward()
         form = int(info.value.least * form)
     return shard(model, kernels, memory_budget=form)
 
@@ -194,14 +276,18 @@ def play(form, kernels, script, folder):
     """Returns "match", our error, or what went wrong."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    model = models.Net().to(plain(1).device)
+    form, is_wide = form
+    model = models.Net(Shifted)
+    if is_wide:
+        model.head = nn.Linear(12, 300)
+    model.to(plain(1).device)
     oracle = Session(copy.deepcopy(model), range(dist.get_world_size()))
     ours = Session(sharded(model, form, kernels), [dist.get_rank()], folder)
     for line in [*script, "s.finish()"]:
         try:
             oracle.run(line)
         except RuntimeError:  # torch refuses it too, as when a weight changes before its backward
-            return "match"
+            return "match: as far as one process goes"
         try:
             ours.run(line)
         except Exception as error:
@@ -236,7 +322,7 @@ def test_matches_one_process_or_is_refused(ranks, seed):
     kernels = "eager" if seed % 4 == 1 else None
     if (found := fault(pool, form, kernels, script)) is None:
         return
-    for index in reversed(range(len(script))):
+    for index in reversed(range(1, len(script))):
         shorter = script[:index] + script[index + 1 :]
         if (again := fault(pool, form, kernels, shorter)) and "NameError" not in again:
             script, found = shorter, again

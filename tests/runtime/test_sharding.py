@@ -148,7 +148,7 @@ def read_outside():
             state = model.state_dict()
             assert all(isinstance(value, DTensor) for value in state.values())
             torch.save(state, file := io.BytesIO())
-            assert b"fsdpc" not in file.getvalue()
+            assert b"ShardedTensor" not in file.getvalue()
         nn.init.zeros_(model.head.bias)
     assert not seen.gathers and not whole(model.head.bias).any()
     model.to(DEVICE)

@@ -82,3 +82,8 @@ def gpt2():
     no_dropout = dict(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
     config = GPT2Config(vocab_size=37, n_embd=16, n_layer=2, n_head=2, n_positions=16, **no_dropout)
     return GPT2LMHeadModel(config), language_loss
+
+
+def clamp_data(weight, limit):
+    """For tests of a write that the layer's own file does not show."""
+    weight.data.clamp_(-limit, limit)

@@ -254,3 +254,13 @@ def _requantise(
         maxima[index] = found.absmax
     state[scales] = maxima.view(*lead, maxima.shape[1])
     state |= _wrapped_moments(entry, {name: new.view(old.shape)})
+
+
+def check_not_sharded_state(optimizer: Any) -> None:
+    """For an optimizer with no sharded parameter. See Note [Block scales]."""
+    if any(isinstance(state, dict) and _CHUNK in state for state in optimizer.state.values()):
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} was given the 8-bit state of a sharded job, whose "
+            "scales only fsdpc can read. Shard the model first, on any number of ranks, with "
+            'torch.compile(model, backend="fsdpc").'
+        )

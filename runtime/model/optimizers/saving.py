@@ -67,7 +67,7 @@ def _placed(value: Any) -> Any:
 def _list_as_saved(optimizer: optim.Optimizer, algorithm: Algorithm, saved: dict[str, Any]) -> None:
     states = saved["state"]
     with torch.no_grad(), compat.no_torch_function():
-        for entry in entries_of(optimizer) if states else ():
+        for entry in entries_of(optimizer) if any(states.values()) else ():
             index = saved["param_groups"][entry.place[0]]["params"][entry.place[1]]
             if state := states.get(index):
                 algorithm.conform(entry, state)

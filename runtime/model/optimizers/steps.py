@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of, check_possible
+from fsdpc.runtime.model.optimizers.blockwise import check_not_sharded_state
 from fsdpc.runtime.model.optimizers.elementwise import is_elementwise
 from fsdpc.runtime.model.optimizers.saving import complete_state_dicts, take_stray_values
 from fsdpc.runtime.model.optimizers.shards import Entry, Place, as_weight_is
@@ -98,6 +99,7 @@ def _view_of(optimizer: Optimizer) -> View | None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     """May return other arguments for the step. See Note [Optimizer views]."""
     if (view := _view_of(optimizer)) is None:
+        check_not_sharded_state(optimizer)
         return None
     check_possible(optimizer)
     take_stray_values(optimizer)

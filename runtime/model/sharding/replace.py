@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -76,6 +77,7 @@ def shard_parameters(
         for module in model_state.model.modules()
         if compat.buffer_table(module).get("running_mean") is not None
     }
+    strict = _kept_in_fp32(model_state.model)
     modules = {id(compat.parameter_table(each)): each for each in model_state.model.modules()}
     replaced, layouts = [], Layouts(group, model_state.peers)
     chosen = list(cuts.items())[::-1]
@@ -83,6 +85,7 @@ def shard_parameters(
     while chosen:
         old, cut = chosen.pop()
         is_cast = id((places := slots.pop(id(old)))[0][0]) not in with_statistics
+        is_cast &= id(old) not in strict
         layout, module = layouts.layout(cut, old), modules[id(places[0][0])]
         kind = HookedWeight if isinstance(layout, HookedLayout) else Weight
         weight = kind(layout, places, group, layouts.comms(cut), is_cast and not is_four_bit(old))
@@ -107,6 +110,17 @@ def shard_parameters(
                 table[name] = param
                 known.slots.append((table, name))
     return replaced
+
+
+def _kept_in_fp32(model: nn.Module) -> set[int]:
+    """The ids of the parameters that a transformers model says must never be rounded."""
+    return {
+        id(param)
+        for module in model.modules()
+        for pattern in compat.strict_fp32_names(module)
+        for name, param in module.named_parameters()
+        if re.search(pattern.replace("*", ".*"), name)
+    }
 
 
 def _shard(old: Tensor, weight: Weight, peers: Peers) -> DTensor:

@@ -1,0 +1,87 @@
+"""Gives backward its own copy of an input that the script may overwrite after the forward.
+
+Note [Exposed inputs]
+Autograd lets a script overwrite a tensor that no op has saved, such as a buffer that was only
+added. Compiled kernels and recomputation may read such an input in backward all the same. So the
+forward runs on a copy of it, or takes one first if it writes to the input itself.
+
+Layers share one copy of a large input, such as a mask. A write through `.data` leaves no mark, so
+each layer compares the values. A GPU does that by an assertion, because the host must not wait.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdpc.runtime import compat
+from fsdpc.runtime.calls.saved import place_of
+from fsdpc.runtime.execution.iteration import Iteration
+from fsdpc.runtime.params.weight import bytes_differ
+
+MOST_UNSHARED_BYTES = 1 << 16
+_WRITTEN = (
+    "fsdpc: an input that several layers share was changed through .data between them. "
+    "Change it without .data, or give the later layers a new tensor."
+)
+
+
+def copy_key(tensor: Tensor) -> tuple[Any, int]:
+    return place_of(tensor), compat.version(tensor)
+
+
+def copy_bytes(tensor: Tensor) -> int:
+    return compat.span(tensor) * tensor.itemsize if tensor.numel() else 0
+
+
+def own_copy(iteration: Iteration | None, value: Tensor) -> Tensor:
+    """A copy of `value`, with its strides, that the script cannot reach."""
+    if iteration is None or copy_bytes(value) <= MOST_UNSHARED_BYTES:
+        return compat.strided_copy(value)
+    shared = iteration.meter.activations.copies
+    copies = shared.setdefault(value.untyped_storage(), weakref.WeakValueDictionary())
+    if (copy := copies.get(key := copy_key(value))) is None or _differs(iteration, value, copy):
+        copy = copies[key] = compat.strided_copy(value)
+    return copy
+
+
+def _differs(iteration: Iteration, value: Tensor, copy: Tensor) -> bool:
+    if value.is_meta:
+        return False
+    flag = bytes_differ(*(each.as_strided((compat.span(each),), (1,)) for each in (value, copy)))
+    if not iteration.coordinator.peers.streams.runs_behind:
+        return bool(flag)
+    compat.assert_later(torch.logical_not(flag), _WRITTEN)
+    return False
+
+
+def protect(iteration: Iteration | None, inputs: list[Any], exposed: Collection[int]) -> None:
+    """Replaces the inputs at the positions `exposed`, unless they are weights.
+
+    A forecast makes no copies, because FSDP2's column comes from the same run.
+    """
+    weights = iteration.calls.open if iteration else ()
+    for at in exposed:
+        if not (inputs[at].is_meta or compat.storage_id(inputs[at]) in weights):
+            inputs[at] = own_copy(iteration, inputs[at])
+
+
+def saving_old_values(
+    kernels: Callable[[list[Any]], Sequence[Any]], views: Mapping[int, int], inputs: list[Any]
+) -> Sequence[Any]:
+    """Runs forward kernels that overwrite an input which they also save.
+
+    `views` has the position of that input for each such output.
+    """
+    starts = {at: inputs[at].storage_offset() for at in views.values()}
+    old = {at: compat.strided_copy(inputs[at]) for at in starts}
+    outputs = list(kernels(inputs))
+    for place, at in views.items():
+        view = outputs[place]
+        offset = view.storage_offset() - starts[at]
+        outputs[place] = compat.alias(old[at], view.shape, view.stride(), offset)
+    return outputs

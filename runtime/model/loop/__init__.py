@@ -1,0 +1,1 @@
+"""Runs the microbatches of an accumulation step."""

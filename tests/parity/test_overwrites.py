@@ -1,0 +1,165 @@
+"""Backward sees what forward saw, and a write in a forward lands or raises."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import models
+from tests.support.oracle import Pair, whole
+
+LOST = "changed the parameter"
+
+
+class Shifted(models.Block):
+    """Its backward has no need of `shift`, but compiled kernels would read it."""
+
+    def __init__(self, width, hidden, write):
+        super().__init__(width, hidden)
+        self.write = write
+        self.register_buffer("shift", torch.linspace(0, 1, width))
+
+    def forward(self, x):
+        out = (self.down(self.up(x)) + self.shift).sin()
+        if self.write == "in place":
+            self.shift += 1
+        elif self.write == "data":
+            self.shift.data.add_(1)
+        elif self.write == "view":
+            self.shift[2:7].mul_(-2)
+        elif self.write == "router":
+            self.shift.add_(torch.sign(torch.arange(12.0, device=x.device) - 5), alpha=0.7)
+        return out
+
+
+def move_shift(write, kernels, budget):
+    block = functools.partial(Shifted, write=write)
+    pair = Pair(lambda: (models.Net(block), None), kernels=kernels, memory_budget=budget)
+
+    def body(model, seed):
+        shifts = [each.shift for each in model.blocks]
+        for shift in shifts:
+            shift.copy_(torch.linspace(0, 1, 12))
+        loss = models.square_loss(model, seed)
+        if write == "twice":
+            for shift in shifts:
+                shift += 1
+            loss = loss + models.square_loss(model, seed + 7)
+        for shift in shifts if write == "after" else ():
+            shift.data.add_(1)
+        loss.backward()
+
+    pair.train(body, steps=5)
+
+
+@pytest.mark.parametrize(
+    "write, kernels, budget",
+    [
+        *((write, "eager", "auto") for write in ("in place", "data", "view", "twice", "after")),
+        *(("in place", "inductor", "auto"), ("router", "eager", "min"), ("after", "eager", "min")),
+    ],
+)
+def test_a_buffer_changes_after_its_use(ranks, write, kernels, budget):
+    ranks(2).run(move_shift, write, kernels, budget)
+
+
+class Conditioned(models.Block):
+    def forward(self, x, c):
+        return x + self.down((self.up(x) + c[: len(x), :17]).sin())
+
+
+class Shares(models.Net):
+    def forward(self, x, rows, through_data):
+        c = torch.ones(rows, 20, device=x.device)
+        for block in self.blocks:
+            x = block(x, c)
+            (c.data if through_data else c).mul_(0.5)
+        return self.head(x)
+
+
+def halve_input(rows, through_data, budget):
+    def loss(model, seed):
+        return model(models.rows(seed), rows, through_data).square().mean()
+
+    Pair(lambda: (Shares(Conditioned), loss), memory_budget=budget).train(steps=5)
+
+
+@pytest.mark.parametrize("budget", ["auto", "min"])
+@pytest.mark.parametrize("rows, through_data", [(8, True), (1024, True), (1024, False)])
+def test_a_shared_input_changes_between_layers(ranks, rows, through_data, budget):
+    ranks(2, "cpu").run(halve_input, rows, through_data, budget)
+
+
+def halve_input_unseen():
+    with pytest.raises(RuntimeError, match="changed through .data between them"):
+        halve_input(1024, True, "min")
+
+
+def test_a_device_asserts_that_a_shared_input_stays(ranks):
+    ranks(2, "sim").run(halve_input_unseen)
+
+
+def set_data(module):
+    module.weight.data = torch.renorm(module.weight.data, 2, 0, module.limit)
+
+
+def set_parameter(module):
+    module.weight = nn.Parameter(module.weight.detach().clamp(-module.limit, module.limit))
+
+
+def clamp(module):
+    models.clamp_data(module.weight, module.limit)
+
+
+class Constrained(nn.Linear):
+    limit = 100.0
+
+    def forward(self, x):
+        self.write(self)
+        return super().forward(x)
+
+
+def write_late(write, where, kernels):
+    def build():
+        net = models.Net()
+        owner, name = (net, "head") if where == "head" else (net.blocks[1], "up")
+        setattr(owner, name, Constrained(*getattr(owner, name).weight.shape[::-1]))
+        getattr(owner, name).write = write
+        return net, models.square_loss
+
+    pair = Pair(build, kernels=kernels)
+    with pytest.raises(RuntimeError, match=LOST):
+        if write is not set_parameter:  # which cuts the gradient off, even in one process
+            pair.train(steps=9, planned=False)
+            assert pair.steps == 9
+        for module in pair.model.modules():
+            module.limit = 0.05
+        pair.backward()
+    assert pair.steps == 9 * (write is not set_parameter)
+
+
+@pytest.mark.parametrize("kernels", [None, "eager"])
+@pytest.mark.parametrize("where", ["layer", "head"])
+@pytest.mark.parametrize("write", [set_data, set_parameter, clamp])
+def test_a_write_in_forward_raises_when_it_first_bites(ranks, write, where, kernels):
+    ranks(2).run(write_late, write, where, kernels)
+
+
+def interrupt_step():
+    pair = Pair(models.mlp).train(steps=9)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pair.backward()
+    with pair.optimizer.register_step_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        pair.optimizer.step()
+    for model in (pair.model, pair.oracle):
+        model.head.weight.data[3].zero_()
+    assert not whole(pair.model.head.weight)[3].any()
+    pair.zero_grad().train()
+
+
+def test_a_write_lands_after_an_interrupted_step(ranks):
+    ranks(2).run(interrupt_step)

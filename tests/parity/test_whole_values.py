@@ -1,0 +1,344 @@
+"""A value that is taken from a sharded tensor is the whole tensor's, or an error."""
+
+import copy
+import gc
+import tempfile
+import time
+import warnings
+import weakref
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.utils.dlpack import to_dlpack
+
+import fsdpc
+from fsdpc.runtime.comm import waits
+from tests.support import models
+from tests.support.oracle import Pair
+from tests.support.ranks import DEVICE, Ranks
+
+READS = [
+    *("w.tolist()", "w.detach().cpu().numpy().tolist()", "g.cpu().numpy().tolist()"),
+    *("numpy.asarray(g.cpu()).tolist()", "g.norm().item()", "float(w.abs().max())"),
+    *("w[4:].sum(1).tolist()", "w[4:, :1].item()", "bool((g > 1e9).any())", "int(w.argmax())"),
+    *("f'{g.norm():.3f}'", "torch.equal(w, w * (g < g.max()))", "w.std().item()"),
+    *("torch.allclose(w, w * (g < g.max()))", "w.median().item()", "w.count_nonzero().item()"),
+    *("g.norm(dim=0).clamp_(min=0.01).tolist()", "g.norm().clamp_(min=1e-3).mul_(2).item()"),
+    *(
+        "list(range(60))[w.argmin()]",
+        "w.flatten().kthvalue(7)[0].item()",
+        "w.norm(3).item()",
+        "(w > 0).nonzero().tolist()",
+        "w[w > 0].tolist()",
+        "w.quantile(0.3).item()",
+        "w.histc(4).tolist()",
+    ),
+]
+
+
+def read_everywhere():
+    warnings.simplefilter("error", UserWarning)
+    pair = Pair(models.mlp, kernels=None)
+    pair.backward()
+    for line in READS:
+        found, expected = (
+            eval(line, globals(), {"w": each.head.weight.detach(), "g": each.head.weight.grad})
+            for each in (pair.model, pair.oracle)
+        )
+        if isinstance(expected, str):
+            assert found == expected
+        else:
+            numpy.testing.assert_allclose(found, expected, atol=1e-5, err_msg=line)
+    with pytest.raises(ValueError, match="read-only"):
+        pair.model.head.weight.detach().cpu().numpy()[0] = 0
+    for export in (to_dlpack, torch.from_dlpack):
+        for tensor in (pair.model.head.weight.detach(), pair.model.head.weight.grad):
+            with pytest.raises(RuntimeError, match="full_tensor|data pointer"):
+                export(tensor)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_all_ranks_get_the_whole_value(ranks, size):
+    ranks(size).run(read_everywhere)
+
+
+def read_alone(line):
+    pair = Pair(models.mlp, kernels=None).train()
+    with pytest.raises(RuntimeError, match="ranks disagree") as info:
+        if pair.rank == 0:
+            eval(line, {"w": pair.model.head.weight})
+        pair.backward()
+    assert pair.rank or "<string>:1 takes" in str(info.value) and "every rank" in str(info.value)
+    pair.zero_grad().train()
+
+
+@pytest.mark.parametrize("line", ["w.tolist()", "w.norm().item()", "w.detach().cpu().numpy()"])
+def test_a_lone_rank_is_told_its_line(ranks, line):
+    ranks(2).run(read_alone, line)
+
+
+class Clips(torch.optim.SGD):
+    def step(self):
+        clip_by_hand(self.param_groups[0]["params"])
+        super().step()
+
+
+def clip_by_hand(params):
+    norm = sum(p.grad.norm().item() ** 2 for p in params) ** 0.5
+    for p in params:
+        p.grad.mul_(0.1 / norm)
+
+
+def clip_adaptively(params):
+    for p in params:
+        most = p.detach().norm(dim=-1, keepdim=True).clamp_(min=1e-3).mul_(0.01)
+        norm = p.grad.norm(dim=-1, keepdim=True)
+        p.grad.detach().copy_(torch.where(norm < most, p.grad, p.grad * most / norm.clamp(1e-6)))
+
+
+class Counts(torch.optim.SGD):
+    """It keeps its count in its group, as timm's Lamb does."""
+
+    def step(self):
+        group = self.param_groups[0]
+        group.setdefault("count", torch.zeros(())).add_(1)
+        group["lr"] = 0.1 / group["count"].item()
+        super().step()
+
+
+def train_with(kind, clip):
+    pair = Pair(models.mlp, lambda params: kind(params, lr=0.1), kernels=None)
+    for _ in range(10):
+        pair.backward()
+        for model in (pair.model, pair.oracle) if clip else ():
+            clip(list(model.parameters()))
+        pair.step()
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    "kind, clip",
+    [
+        (Clips, None),
+        (Counts, None),
+        *((torch.optim.SGD, f) for f in (clip_by_hand, clip_adaptively)),
+    ],
+)
+def test_clipping_and_counting_by_hand(ranks, kind, clip):
+    ranks(2).run(train_with, kind, clip)
+
+
+def read_before_the_step(clips):
+    pair = Pair(models.mlp, kernels=None).train(steps=10)
+    pair.backward()
+    x = models.rows(0).t()
+    if not clips:
+        with pytest.raises(RuntimeError, match="different numbers of optimizer steps"):
+            if pair.rank == 0:
+                pair.model.head.weight @ x
+            pair.step()
+            pair.backward()
+        if pair.rank == 0:
+            pair.step()
+        pair.zero_grad().train()
+        return
+    if pair.rank == 0:
+        torch.testing.assert_close(pair.model.head.weight @ x, pair.oracle.head.weight @ x)
+    for model in (pair.model, pair.oracle):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    pair.step()
+    pair.train()
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_lone_read_is_never_a_mix(ranks, clips):
+    ranks(2, "cpu").run(read_before_the_step, clips)
+
+
+def save_in_a_loop(folder):
+    pair, saving = Pair(models.mlp, kernels=None), None
+    for step in range(12):
+        pair.backward()
+        if saving is not None:
+            saving.result()
+        expected = copy.deepcopy(pair.oracle.state_dict())
+        saving = dcp.async_save(pair.model._orig_mod.state_dict(), checkpoint_id=f"{folder}/{step}")
+        for model in (pair.model, pair.oracle):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        dist.all_reduce(torch.ones(3, device=DEVICE))
+        pair.step()
+    saving.result()
+    dcp.load(found := copy.deepcopy(pair.oracle.state_dict()), checkpoint_id=f"{folder}/11")
+    torch.testing.assert_close(found, expected)
+    pair.backward()
+    pair.model.head.weight.grad[4, 0] = torch.inf
+    assert not all(torch.isfinite(p.grad).all() for p in pair.model.parameters())
+    if pair.rank == 0:
+        pair.optimizer.step()
+    with pytest.raises(BaseException, match="disagree on optimizer.step"):
+        dcp.save(pair.model.state_dict(), checkpoint_id=f"{folder}/mixed")
+
+
+def test_checkpoints_neither_hang_nor_mix_steps(ranks, tmp_path):
+    ranks(2).run(save_in_a_loop, tmp_path, timeout=90)
+
+
+def save_one_rank():
+    pair = Pair(models.mlp, kernels=None)
+    with tempfile.TemporaryFile() as file:
+        torch.save(pair.model._orig_mod.state_dict(), file)
+        file.seek(0)
+        state = torch.load(file, weights_only=True)
+    with pytest.raises(RuntimeError, match="one rank's shard.*fsdpc.save_pretrained"):
+        models.Net().load_state_dict(state)
+    for assign in (False, True):
+        pair.model._orig_mod.load_state_dict(state, assign=assign)
+        pair.check()
+
+
+def test_a_saved_shard_says_what_it_is(ranks):
+    ranks(2).run(save_one_rank)
+
+
+def broadcast_into_strided(is_meta):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    mesh = init_device_mesh(DEVICE, (1, 2), mesh_dim_names=("dp", "tp"))
+    model, rows = nn.Linear(4, 16, bias=False), torch.arange(64.0).view(16, 4)
+    packed = [_StridedShard(0, split_factor=2)]
+    empty = torch.zeros(16, 4, device="meta" if is_meta else DEVICE)
+    model.weight = nn.Parameter(distribute_tensor(empty, mesh["tp"], packed))
+    fsdpc.fully_shard(model, mesh=mesh["dp"])
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if dist.get_rank() else {"weight": rows}, options=options)
+    expected = rows.view(2, 2, 4, 4)[:, dist.get_rank()].reshape(8, 4)
+    torch.testing.assert_close(model.weight.to_local().cpu(), expected)
+
+
+@pytest.mark.parametrize("is_meta", [False, True])
+def test_a_broadcast_load_keeps_the_rows_of_a_packed_weight(ranks, is_meta):
+    ranks(2).run(broadcast_into_strided, is_meta)
+
+
+def use_stock_compile(fullgraph):
+    pair = Pair(models.mlp).train(steps=9)
+    compile = torch.compile(backend="aot_eager", fullgraph=fullgraph)
+    decay, penalty = compile(lambda p: p.mul_(0.9)), compile(lambda p: p.square() * 0.1)
+
+    def body(model, seed):
+        term = penalty(model.head.weight).sum()
+        term = term.full_tensor() if model is pair.model else term
+        (pair.loss(model, seed) + term).backward()
+
+    for _ in range(3):
+        pair.backward(body)
+        pair.step()
+        for param in (*pair.model.parameters(), *pair.oracle.parameters()):
+            decay(param.detach())
+    pair.train()
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_stock_compiled_function_takes_parameters(ranks, fullgraph):
+    ranks(2).run(use_stock_compile, fullgraph)
+
+
+def train_with_torchao():
+    from torchao.optim import AdamW8bit
+
+    def build():
+        return models.Net(depth=1, hidden=1024), models.square_loss
+
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        Pair(build, lambda params: AdamW8bit(params, eps=1e-4), kernels=None).train(atol=2e-3)
+
+
+def test_torchao_steps_in_8_bits(ranks):
+    ranks(2).run(train_with_torchao)
+
+
+class Positions(nn.Module):
+    def __init__(self, length):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(length, 12))
+        self.blocks = nn.Sequential(*(models.Block() for _ in range(3)))
+
+    def forward(self, x):
+        return self.blocks((x + self.table[: len(x)]).sin() * self.table.shape[1] ** -0.5)
+
+
+def train_positions(length):
+    Pair(lambda: (Positions(length), models.square_loss)).train(steps=4)
+
+
+@pytest.mark.parametrize("length", [8, 512])
+def test_a_root_has_weights_of_any_size(ranks, length):
+    ranks(2).run(train_positions, length)
+
+
+class Talks(models.Block):
+    def forward(self, x):
+        dist.all_to_all_single(torch.empty_like(x), x.detach())
+        return super().forward(x)
+
+
+class Skips(models.Net):
+    skips = False
+
+    def forward(self, x):
+        for block in self.blocks[: 3 - self.skips]:
+            x = block(x)
+        return self.head(x)
+
+
+def deadlock(steps, alone):
+    pair = Pair(lambda: (Skips(Talks), models.square_loss), kernels=None).train(steps=steps)
+    waits.PATIENCE_SECONDS = 6
+    time.sleep(1)
+    with pytest.raises(RuntimeError) as info:
+        if alone and pair.rank == 0:
+            pair.model.head.weight.full_tensor()
+        pair.model._orig_mod.skips = pair.rank == 1
+        pair.backward()
+    return str(info.value)
+
+
+@pytest.mark.parametrize("steps, alone", [(0, False), (10, False), (3, True)])
+def test_a_deadlock_names_the_rank_that_skipped(steps, alone):
+    if DEVICE != "cpu":
+        pytest.skip("under NCCL the host does not block in a collective")
+    pool = Ranks(2, platform="cpu")
+    try:
+        messages = pool.run(deadlock, steps, alone, timeout=60)
+    finally:
+        pool.stop(kill=True)
+    for message in messages[alone:]:
+        assert "Rank 1 has skipped the collective that rank 0 is in" in message
+        assert "test_whole_values.py" in message
+
+
+def build_and_drop():
+    def train():
+        pair = Pair(models.llama).train()
+        compiler = pair.model_state.compiler
+        return weakref.ref(pair.model_state), weakref.ref(compiler.capture.regions)
+
+    counts = []
+    for _ in range(4):
+        references = train()
+        gc.collect()
+        gc.collect()
+        assert [each() for each in references] == [None, None]
+        counts.append(len(gc.get_objects()))
+    assert counts[-1] - counts[-2] < 2000, counts
+
+
+def test_a_dropped_model_leaves_nothing(ranks):
+    ranks(2).run(build_and_drop)
