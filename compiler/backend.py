@@ -48,9 +48,18 @@ class ShardedModule(compat.CompiledModule):
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedModule:
         return ShardedModule(copy.deepcopy(compat.unwrap(self), memo))
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        """As in DDP: a forward in this block keeps its gradients local, until one outside it."""
-        return require_model_state(self, "no_sync").params.syncing(False)
+
+def _no_sync(model: nn.Module) -> AbstractContextManager[None]:
+    """As in DDP: a forward in this block keeps its gradients local, until one outside it."""
+    return require_model_state(model, "no_sync").params.syncing(False)
+
+
+def _set_requires_gradient_sync(model: nn.Module, requires: bool, *, recurse: bool = True) -> None:
+    """As in FSDP2: gradients stay local until a backward for which this is True."""
+    if requires not in (True, False):
+        raise ValueError(f"requires_gradient_sync is {requires!r}. Give True or False.")
+    for group in require_model_state(model, "set_requires_gradient_sync").params.groups:
+        group.sync = group.all_reduce = bool(requires)
 
 
 @torch.compiler.disable
@@ -112,6 +121,10 @@ def _compile(
     kernels = inductor if parsed.kernels == "inductor" else None
     attach_compiler(model_state, parsed, not disable, kernels, fullgraph, dynamic)
     model_state.is_compiled = True
+    for method in (_no_sync, _set_requires_gradient_sync):
+        if not hasattr(model, name := method.__name__[1:]):
+            vars(model)[name] = functools.partial(method, model)
+    vars(model).setdefault("require_backward_grad_sync", True)
     if in_place is None:
         return ShardedModule(model)
     return functools.partial(_call_compiled, model, compat.interceptor(model))

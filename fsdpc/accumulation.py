@@ -14,6 +14,9 @@ from fsdpc.microbatches import NumMicroBatchesCalculator
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.loop.accumulate import DataEnded, accumulate, refuse
+from fsdpc.runtime.model.loop.balance import balance
+
+_FAILED = "a rank has no microbatches"  # and the step itself then says why
 
 
 def forward_backward(
@@ -21,13 +24,15 @@ def forward_backward(
     loss_fn: Callable[[Any, Any], Tensor],
     *,
     calculator: NumMicroBatchesCalculator | None = None,
+    balance: bool = False,
 ) -> AccumulationStep:
     """Returns `step`. `step(microbatches)` adds the mean loss's gradients to `.grad`.
 
     `loss_fn(model, microbatch)` returns that microbatch's mean loss. With a `calculator`, `step`
-    takes an iterator, and draws as many microbatches as are due.
+    takes an iterator, and draws as many microbatches as are due. With `balance`, the ranks swap
+    microbatches so that each has about as much work.
     """
-    return AccumulationStep(model, loss_fn, calculator)
+    return AccumulationStep(model, loss_fn, calculator, balance)
 
 
 class AccumulationStep:
@@ -36,12 +41,16 @@ class AccumulationStep:
         model: nn.Module,
         loss_fn: Callable[[Any, Any], Tensor],
         calculator: NumMicroBatchesCalculator | None,
+        balance: bool,
     ) -> None:
         self._model_state = require_model_state(model, "fsdpc.forward_backward")
         if not callable(loss_fn):
             raise TypeError(f"loss_fn is {loss_fn!r}. Give a function of (model, microbatch).")
         if calculator is not None and not isinstance(calculator, NumMicroBatchesCalculator):
             raise TypeError(f"calculator is {calculator!r}. Give one from fsdpc.microbatches.")
+        if not isinstance(balance, bool):
+            raise TypeError(f"balance is {balance!r}. Give True or False.")
+        self._balances = balance
         ranks = len(self._model_state.peers.ranks)
         if (assumed := getattr(calculator, "data_parallel_size", ranks)) != ranks:
             raise ValueError(
@@ -71,15 +80,28 @@ class AccumulationStep:
             due = 0 if calculator is None else calculator.get()
             numbers = _weigh(batches, weights if len(batches) >= due else None)
         except Exception as error:
+            if self._balances:
+                balance(self._model_state, (), (), _FAILED)
             refuse(self._model_state, self._name, error)
             raise
+        count = len(batches)
+        if self._balances:
+            dealt = balance(self._model_state, batches, numbers, "")
+            if isinstance(dealt, str) and dealt != _FAILED:
+                raise ValueError(
+                    f"balance=True cannot send microbatches between the ranks: {dealt}. Use "
+                    "tensors, numbers, text, and lists or dicts of those, or remove balance=True."
+                )
+            batches, numbers = (batches, numbers) if isinstance(dealt, str) else dealt
         loss_of = functools.partial(self._loss_fn, self._model)
         try:
-            loss = accumulate(self._model_state, self._name, loss_of, batches, numbers, due)
+            loss = accumulate(
+                self._model_state, self._name, loss_of, batches, numbers, due, [self._loss_fn]
+            )
         except DataEnded as error:
             raise StopIteration(str(error)) from None
         if calculator is not None:
-            del self._drawn[: len(batches)]
+            del self._drawn[:count]
             self.consumed_samples += calculator.get_current_running_global_batch_size()
         return loss
 

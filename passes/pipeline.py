@@ -24,6 +24,7 @@ from fsdpc.passes.transforms.insert.all_gathers import InsertAllGathers
 from fsdpc.passes.transforms.insert.all_reduces import InsertAllReduces
 from fsdpc.passes.transforms.insert.recomputes import InsertRecomputes
 from fsdpc.passes.transforms.insert.reduce_scatters import InsertReduceScatters
+from fsdpc.passes.transforms.jam import Jam
 from fsdpc.passes.transforms.keep_weights import KeepWeights
 from fsdpc.passes.transforms.overlap_reductions import OverlapReductions
 from fsdpc.passes.transforms.peel import Peel
@@ -38,6 +39,7 @@ Pass = Callable[[Step], None]
 PIPELINE: tuple[Pass, ...] = (
     DeferProducts(),
     Bucket(),
+    Jam(),
     Peel(),
     InsertAllGathers(),
     InsertReduceScatters(),

@@ -284,6 +284,8 @@ def test_workloads_share_the_reference_link() -> None:
 def test_the_targets_cover_every_workload_and_take_overrides() -> None:
     runs = options.runs(["--targets"])
     assert [(*run.workload, *run.link, *run.microbatches) for run in runs] == [
+        ("tight", "slow", 8),
+        ("ragged", "slow", 8),
         ("reference", "slow", 1),
         ("reference", "loopback", 1),
         ("reference", "very-slow", 4),
@@ -295,8 +297,8 @@ def test_the_targets_cover_every_workload_and_take_overrides() -> None:
     ]
     assert runs[-1].fake_world == 8 and not runs[-1].memory
     assert options.runs(["--targets", "host", "--ranks", "2"])[0].fake_world is None
-    assert all(run.memory and {"floor", "fair", "fsdpc"} <= {*run.contenders} for run in runs[:5])
-    assert runs[0].cold_starts == ["fair", "fsdpc"]
+    assert all(run.memory and {"floor", "fair", "fsdpc"} <= {*run.contenders} for run in runs[2:7])
+    assert runs[2].cold_starts == ["fair", "fsdpc"]
     (run,) = options.runs(["--targets", "lora", "--steps", "2", "--times-only"])
     assert (run.workload, run.steps, run.memory, run.cold_starts) == (["lora"], 2, False, [])
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -11,7 +12,7 @@ from benchmarks.contenders.names import Setting
 from benchmarks.contenders.streams import Streams
 from benchmarks.contenders.trainers import BF16, Trainer, offload_policy
 from benchmarks.harness.jobs import Job
-from benchmarks.harness.models import data_mesh, layers_of
+from benchmarks.harness.models import Batch, data_mesh, layers_of
 
 
 class Fsdp2(Trainer):
@@ -31,7 +32,13 @@ class Fsdp2(Trainer):
             model.get_input_embeddings().set_unshard_in_backward(False)  # it reads no weight there
         self._streams = Streams(model, mesh, reductions_in_flight=ahead) if threaded else None
         self._tuned, self._syncing = setting.tuned, True
+        self._joined = setting.joined
         super().__init__(model, job)
+
+    def forward_backward(self, batches: list[Batch]) -> Tensor:
+        if self._joined:
+            batches = [{key: torch.cat([each[key] for each in batches]) for key in batches[0]}]
+        return super().forward_backward(batches)
 
     @contextmanager
     def microbatch(self, last: bool) -> Iterator[None]:

@@ -16,6 +16,7 @@ class Setting:
     checkpointed: float = 0.0  # the share of the blocks
     selective: bool = False
     frozen_whole: bool = False  # frozen weights are not sharded at all
+    joined: bool = False  # a step's microbatches are made into one
 
 
 HAND_TUNED = {
@@ -38,6 +39,8 @@ FSDP2 = {
     "fsdp2-tuned": Setting("stock FSDP2, tuned", fair=False, tuned=True),
     "fair-tuned": Setting("fair FSDP2, tuned", tuned=True),
     "fair-frozen-whole": Setting("tuned, frozen weights whole", tuned=True, frozen_whole=True),
+    "expert": Setting("one batch", chunked_loss=True, checkpointed=1, joined=True),
+    "expert-half": Setting("one batch, half", chunked_loss=True, checkpointed=0.5, joined=True),
     **HAND_TUNED,
 }
 PEERS = ("floor", *FSDP2, "simplefsdp", "ddp")
@@ -46,16 +49,16 @@ _PRESETS = {
     "fsdpc-min": ("min", "inductor"),
     "fsdpc-eager": ("auto", "eager"),
 }
-UNDER_TRAINER = "fsdpc-trainer"
+UNDER_TRAINER = ("fsdpc-trainer", "fsdpc-sft")  # transformers' own, and TRL's SFTTrainer
 CUDA_PATH = "fsdpc-cuda-path"  # on the CPU, with the streams and the transport of a GPU
 ROUNDED = {"fsdpc-int8": "int8", "fsdpc-float8": "float8"}  # with their `gather_dtype`
-NAMES = (*PEERS, *_PRESETS, *ROUNDED, UNDER_TRAINER, CUDA_PATH)
+NAMES = (*PEERS, *_PRESETS, *ROUNDED, *UNDER_TRAINER, CUDA_PATH)
 DEFAULT = (
     *("floor", "fsdp2-eager", "fsdp2", "fsdp2-tuned", "fair", "fair-tuned", "simplefsdp", "ddp"),
     *_PRESETS,
 )
 _OPTIONAL_PASSES = (
-    *("bucket", "keep-weights", "prefetch", "overlap-reductions"),
+    *("bucket", "jam", "keep-weights", "prefetch", "overlap-reductions"),
     *("peel", "hoist-gathers", "sink-reduce-scatters", "defer-products", "gather-early"),
 )
 STOCK_REDUCE = "no-direct-reduce"  # gloo's own reduce-scatter, as FSDP2 has it
@@ -102,14 +105,13 @@ def budget_of(name: str) -> int | None:
     return round(float(match[1]) * _UNITS[match[2]])
 
 
-def fsdpc_options(name: str) -> dict[str, object]:
-    if name in ABLATIONS:
-        return {} if name == STOCK_REDUCE else {"passes": [name.removeprefix("no")]}
-    if name in ROUNDED:
-        return fsdpc_options("fsdpc") | {"gather_dtype": ROUNDED[name]}
-    preset = _PRESETS.get("fsdpc" if name == CUDA_PATH else name)
-    budget, kernels = preset or (budget_of(name), "inductor")
-    return {"memory_budget": budget, "kernels": kernels}
+def fsdpc_options(name: str, limit: int | None = None) -> dict[str, object]:
+    """`limit` is the workload's own budget."""
+    budget, kernels = _PRESETS.get(name) or (budget_of(name) or "auto", "inductor")
+    options = {"memory_budget": limit if limit and budget == "auto" else budget, "kernels": kernels}
+    if name in ABLATIONS and name != STOCK_REDUCE:
+        return options | {"passes": [name.removeprefix("no")]}
+    return options | ({"gather_dtype": ROUNDED[name]} if name in ROUNDED else {})
 
 
 def sweep_names(lean_peak: float, fast_peak: float, count: int) -> list[str]:

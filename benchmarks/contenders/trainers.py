@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
@@ -19,9 +20,13 @@ def offload_policy(job: Job) -> OffloadPolicy:
     return CPUOffloadPolicy(job.cluster.device == "cuda") if job.offload else OffloadPolicy()
 
 
+def _targets(batch: Batch) -> int:
+    return batch["labels"][:, 1:].numel()
+
+
 class Trainer:
     def __init__(self, model: nn.Module, job: Job, weights: Iterable[Tensor] | None = None) -> None:
-        self.model = model
+        self.model, self._by_tokens = model, job.workload.ragged
         self.optimizer = torch.optim.AdamW(
             [w for w in model.parameters() if w.requires_grad] if weights is None else weights,
             # Small enough that rounding does not grow into different losses within a race.
@@ -39,9 +44,14 @@ class Trainer:
 
     def forward_backward(self, batches: list[Batch]) -> Tensor:
         losses = []
+        if self._by_tokens:  # a mean over all ranks' tokens, as the trainers take
+            total = torch.tensor(sum(map(_targets, batches)), device=batches[0]["labels"].device)
+            dist.all_reduce(total)
         for index, batch in enumerate(batches):
             with self.microbatch(last=index == len(batches) - 1):
                 loss = self.loss(batch)
+                if self._by_tokens:
+                    loss = loss * (_targets(batch) * len(batches) * dist.get_world_size() / total)
                 (loss if len(batches) == 1 else loss / len(batches)).backward()
             losses.append(loss.detach())
         return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
@@ -63,7 +73,8 @@ class Fsdpc(Trainer):
 
         # Contenders share a process only to take turns. Each would count the others' memory.
         fsdpc.runtime.model.sharding.ranks.COORDINATORS.clear()
-        options = fsdpc_options(name) | ({"mp_policy": BF16} if job.workload.bf16 else {})
+        options = fsdpc_options(name, job.workload.budget)
+        options |= {"mp_policy": BF16} if job.workload.bf16 else {}
         options |= {"offload_policy": offload_policy(job)}
         options |= {"mesh": model.data_mesh} if job.workload.tensor_parallel > 1 else {}
         options |= {"kernels": "eager"} if job.eager else {}
@@ -76,7 +87,9 @@ class Fsdpc(Trainer):
             self._accumulate = fsdpc.forward_backward(self.model, lambda m, b: m(**b).loss)
 
     def forward_backward(self, batches: list[Batch]) -> Tensor:
-        return (self._accumulate or super().forward_backward)(batches)
+        if self._accumulate is None:
+            return super().forward_backward(batches)
+        return self._accumulate(batches, weights=_targets if self._by_tokens else None)
 
     def forecast(self) -> Forecast:
         import fsdpc

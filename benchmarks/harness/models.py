@@ -1,5 +1,7 @@
 """Builds a workload's model and batches, the same for every contender."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -80,10 +82,13 @@ def build_batches(workload: Workload, count: int, rank: int, device: torch.devic
     were, and comparing losses would show nothing.
     """
     generator = torch.Generator().manual_seed(rank // workload.tensor_parallel)
-    shape = (workload.batch, workload.seq)
+    lengths = [workload.seq] * count
+    if workload.ragged:
+        shares = torch.empty(count).log_normal_(math.log(0.4), 0.6, generator=generator)
+        lengths = (shares * workload.seq).clamp(8, workload.seq).int().tolist()
     tokens = [
-        torch.randint(workload.vocabulary, shape, generator=generator).to(device)
-        for _ in range(count)
+        torch.randint(workload.vocabulary, (workload.batch, length), generator=generator).to(device)
+        for length in lengths
     ]
     return [{"input_ids": ids, "labels": ids.clone()} for ids in tokens]
 

@@ -19,10 +19,10 @@ from benchmarks.harness.results import Peak, Result
 
 
 def _build(name: str, model: torch.nn.Module, job: Job, count: int) -> Trainer:
-    if name == UNDER_TRAINER:
+    if name in UNDER_TRAINER:
         from benchmarks.contenders.under_trainer import UnderTrainer  # it needs Accelerate
 
-        return UnderTrainer(model, job, count)
+        return UnderTrainer(name, model, job, count)
     return Fsdpc(name, model, job, count) if is_fsdpc(name) else build_peer(name, model, job)
 
 

@@ -21,7 +21,7 @@ def start(folder: Path) -> tuple[Job, torch.device]:
     """Reads the job, and joins the other ranks."""
     job: Job = pickle.loads((folder / "job").read_bytes())
     device = _join(job.cluster, folder)
-    _keep_contenders_apart()
+    _keep_contenders_apart(job)
     # Imported now, so that they count towards no contender's first step or memory.
     importlib.import_module("torch._inductor.compile_fx")
     if any(map(is_fsdpc, job.contenders)):
@@ -72,14 +72,14 @@ def _join(cluster: Cluster, folder: Path) -> torch.device:
     return device
 
 
-def _keep_contenders_apart() -> None:
+def _keep_contenders_apart(job: Job) -> None:
     """Dynamo keeps its state per code object, and all contenders run the same model code."""
     config = torch._dynamo.config
     # Together they would use up the limit, and the later ones would silently run uncompiled.
     config.recompile_limit = config.accumulated_recompile_limit = 4096
     config.fail_on_recompile_limit_hit = True
     # A size seen under one contender must not make another's kernels dynamic.
-    config.automatic_dynamic_shapes = False
+    config.automatic_dynamic_shapes = job.workload.ragged
     # DDP already overlaps between compiled blocks. Splitting them further only costs time.
     config.optimize_ddp = False
 

@@ -21,12 +21,18 @@ class Workload:
     lora_rank: int = 0  # of adapters on q_proj and v_proj, with all else frozen
     tensor_parallel: int = 1  # ranks that split each layer, and share their data
     link_of: str | None = None  # the workload whose slow link it runs on, if not its own
+    budget: int | None = None  # bytes, in place of "auto"
+    ragged: bool = False  # lengths are lognormal, and at most `seq`
 
 
 # fmt: off
 WORKLOADS = {workload.name: workload for workload in (
     #        name         family   vocab   hidden inter  layers heads batch seq
     Workload("reference", "llama", 4096,   512,   1376,  8,     8,    4,    128),
+    Workload("tight",     "llama", 4096,   512,   1376,  8,     8,    1,    128,
+             link_of="reference", budget=320_000_000),
+    Workload("ragged",    "llama", 4096,   512,   1376,  8,     8,    1,    256,
+             link_of="reference", budget=320_000_000, ragged=True),
     Workload("lora",      "llama", 4096,   512,   1376,  8,     8,    4,    128,
              lora_rank=8, link_of="reference"),
     Workload("long",      "llama", 8192,   256,   688,   12,    4,    4,    512,

@@ -3,6 +3,8 @@
 _SHARDED = "floor fair fair-tuned fsdpc"
 FAKE_WORLD = "--fake-world 8"
 TARGETS = {
+    "tight": "--workload tight --link slow --microbatches 8 --contenders floor fair expert fsdpc",
+    "ragged": "--workload ragged --link slow --microbatches 8 --contenders fair fsdpc fsdpc-sft",
     "reference": f"--workload reference --link slow --contenders {_SHARDED} fsdp2 fsdpc-min "
     "fsdpc@fair --compile-time",
     "loopback": f"--workload reference --link loopback --contenders {_SHARDED} fsdp2",

@@ -90,7 +90,7 @@ def _row(job: Job, result: Result, race: list[Result]) -> Record:
     return asdict(result) | (
         _speed(job, result, race)
         | _wire(job, result)
-        | _memory(result)
+        | _memory(job, result)
         | _losses(job, result, race)
     )
 
@@ -108,7 +108,7 @@ def _speed(job: Job, result: Result, race: list[Result]) -> Record:
         "median_seconds": median(result.seconds),
         "spread": spread(result.seconds),
         "best_host_seconds": min(result.host_seconds) if job.cluster.device == "cuda" else None,
-        "tokens_per_second_per_rank": tokens / best,
+        "tokens_per_second_per_rank": None if workload.ragged else tokens / best,
         "times_floor": _ratio(best, floor),
         "speedup_over_fsdp2": _ratio(bests.get("fsdp2"), best),
         "speedup_over_fair": _ratio(fair, best),
@@ -131,8 +131,10 @@ def _wire(job: Job, result: Result) -> Record:
     }
 
 
-def _memory(result: Result) -> Record:
+def _memory(job: Job, result: Result) -> Record:
     peak, budget, forecast = result.peak, budget_of(result.contender), result.forecast
+    if is_fsdpc(result.contender):
+        budget = budget or job.workload.budget
     timed_forecast = forecast.peak_bytes if forecast else None
     return {
         "peak_bytes": peak.all_steps if peak else None,

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import cast
 
 from torch import nn
 
 from fsdpc.compiler.schedule.planning import Compiled, CompiledPlan, Decision
 from fsdpc.passes.analysis import levels, links
 from fsdpc.passes.ir.formulas import aligned, evaluate, show_bytes, show_seconds
+from fsdpc.passes.ir.structure import JAMMING
 from fsdpc.passes.pipeline import pass_name
+from fsdpc.runtime.execution.orders import ANY_ORDER, WRITTEN_ORDER
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.state import ModelState
 
-_OPTIONAL = {"defer-products": "deferred products", "gather-early": "early gathers"}
+_OPTIONAL = {"defer-products": "deferred products", "gather-early": "early gathers", "jam": JAMMING}
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,23 @@ def explain(model: nn.Module) -> Explanation:
     model_state = require_model_state(model, "fsdpc.explain")
     plan, count = latest_plan(model_state, "fsdpc.explain(model)")
     chosen = plan.select(count)
-    forecast = chosen.forecast
+    calls = _calls_of_step(model_state) or [(chosen, count)]
     seconds, compute, wire = (
-        evaluate(formula, M=count)
-        for formula in (forecast.seconds, forecast.compute_seconds, forecast.wire)
+        sum(evaluate(getattr(each.forecast, name), M=count) for each, count in calls)
+        for name in ("seconds", "compute_seconds", "wire")
     )
+    count = sum(count for _, count in calls)
+    forecast = max((each.forecast for each, _ in calls), key=lambda each: each.peak)
+    # The optimizer's step drops the resident weights that it changes, and a call gathers them.
+    for weight in {w for each, _ in calls for w in each.program.resident_weights if w.trainable}:
+        wire += weight.unsharded_bytes * (weight.comm.size - 1) * weight.comms.replicas
     optimizer = model_state.measurements.optimizer_seconds()
     parts = sorted(forecast.parts.items(), key=lambda part: -part[1])
     ranks, peak, budget = len(model_state.peers.ranks), forecast.peak, forecast.budget
     lines = [
         *_weights(chosen.decisions),
         "",
-        *([*levels.as_table(chosen.levels), ""] if chosen.levels else []),
+        *([*levels.as_table(chosen.levels, chosen.group), ""] if chosen.levels else []),
         *links.as_table(chosen.links),
         "",
         f"Forecast for {count} microbatch{'es' * (count != 1)} on {ranks} rank(s):",
@@ -76,7 +84,9 @@ def explain(model: nn.Module) -> Explanation:
         lines.append(f"  rounded gathers        {_rounded(model_state, chosen.program)}")
     if loss := model_state.heads.describe():
         lines.append(f"  the loss               {loss}")
-    if count > 1:
+    if chosen.group > 1:
+        lines.append(f"  microbatches           {_jammed(model_state, chosen)}")
+    elif count > len(calls):
         lines.append(f"  for M microbatches     {_show_line(forecast.seconds)}")
         lines += [
             f"  another plan serves M >= {least}" for least, each in plan.serves if least > count
@@ -86,8 +96,44 @@ def explain(model: nn.Module) -> Explanation:
     return Explanation(forecast.peak, int(wire), seconds + optimizer, "\n".join(lines))
 
 
+def _calls_of_step(model_state: ModelState) -> list[tuple[Compiled, int]]:
+    """The plan and the microbatches of each call, if the latest optimizer step followed several."""
+    calls, found = model_state.scheduler.last_step, []
+    for cache, key, count in calls if len(calls) > 1 else ():
+        if cache.trace is not None and any(site.writes for site in cache.trace.sites):
+            plan = cache.plan(key)
+            assert isinstance(plan, CompiledPlan)
+            found.append((plan.select(count), count))
+    return found
+
+
+def _jammed(model_state: ModelState, chosen: Compiled) -> str:
+    order, groups = model_state.scheduler.order, f"layer by layer, in groups of {chosen.group}"
+    return groups if order.level == ANY_ORDER else f"backward alone {groups}: {order.reason}"
+
+
+def _why_not_jammed(model_state: ModelState) -> str:
+    cache, order = model_state.scheduler.latest, model_state.scheduler.order
+    assert cache is not None
+    if not cache.key.looped:
+        return "fsdpc sees them one at a time; forward_backward and the trainers show it all"
+    if order.level == WRITTEN_ORDER:
+        return order.reason
+    tried = (plan for key, plan in cache.plans.items() if key.jams)
+    reasons = (cast(CompiledPlan, plan).select(cache.count).off.get(JAMMING) for plan in tried)
+    if cache.plan(cache.key).is_leanest:
+        return "a group's activations take memory"
+    return next(filter(None, reasons), "they would gain under 3%")
+
+
 def _features_off(model_state: ModelState, chosen: Compiled) -> dict[str, str]:
     off, names = dict(chosen.off), set(map(pass_name, chosen.lowering.passes))
+    scheduler = model_state.scheduler
+    is_loop = len(scheduler.last_step) > 1 or (scheduler.latest and scheduler.latest.key.looped)
+    if is_loop and chosen.group == 1 and "jam" in names:
+        off[JAMMING] = _why_not_jammed(model_state)
+    if scheduler.unbalanced:
+        off["dealt microbatches"] = scheduler.unbalanced
     if "early gathers" in off:
         off["early gathers"] = model_state.early_obstacle() or off["early gathers"]
     for name, feature in _OPTIONAL.items():

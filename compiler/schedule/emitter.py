@@ -70,6 +70,7 @@ def resident_buckets(step: Step) -> list[list[str]]:
 def deferred_weights(step: Step) -> list[tuple[str, str]]:
     """The layers and the weights whose gradient products are deferred to an `fsdp.products`."""
     ops = step.find(ProductsOp, step.body)
+    ops = [op for op in ops if not op.member]
     return [(op.layer or "", w.fqn) for op in ops for shard in op.writes for w in weights_of(shard)]
 
 
@@ -205,7 +206,7 @@ class _Emitter:
         operand = op.operands[0]
         argument = (self.trainable if "reduce" in method else self.names)[operand]
         if method == "microbatch":
-            return f"yield rt.microbatch({argument})"
+            return f"yield rt.microbatch({', '.join([argument, *settings])})"
         argument = ", ".join([argument, *settings])
         target = f"{self.define(op.result, self.stems[operand])} = " if op.results else ""
         return f"{target}rt.{method}({argument})"

@@ -24,8 +24,12 @@ def import_step(
     weights: Mapping[int, Mapping[str, Any]],
     costs: Costs,
     sources: Mapping[str, tuple[str, int]],
+    repeats: bool = False,
 ) -> Step:
-    """`weights` has the attributes for each id in the trace, and `sources` each layer's line."""
+    """`weights` has the attributes for each id in the trace, and `sources` each layer's line.
+
+    If the script `repeats` the call between two updates, a trained weight may be resident too.
+    """
     step = Step.parse()
     costs.store(step)
     declarations = {}
@@ -36,7 +40,7 @@ def import_step(
             declared.pop("gradient_bytes", None)
             declared.pop("reduce_bytes", None)
             declared["frozen"] = True
-        if number in written or costs.goal == "min" or declared.get("retained"):
+        if (number in written and not repeats) or costs.goal == "min" or declared.get("retained"):
             declared.pop("constant", None)
         step.before.append(op := step.create("fsdp.weight", [], SHARD, **declared))
         op.locate(declared["fqn"], sources.get(declared["layer"]))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsdpc.passes.ir.costs import Costs, Forecast
+from fsdpc.passes.ir.formulas import evaluate
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import leave_off
 from fsdpc.passes.pipeline import PIPELINE, Pass, run_passes
@@ -16,8 +17,19 @@ from fsdpc.passes.transforms.defer_products import DeferProducts
 
 # The share of a budget that is left for errors of the forecast.
 MARGIN = 0.03
+# The most microbatches in a group. Each has a thread, and planning takes longer with each.
+MOST_JAMMED = 16
+_LEAST_GAIN = 1.03  # a jammed loop must be this much faster, since it also costs the host more
 
 Stage = tuple[str, str]  # "import" or a pass's name, and the module's text after it
+
+
+def may_gain_by_jamming(forecast: Forecast, count: int) -> bool:
+    return count > 1 and is_faster(forecast.compute_seconds, forecast.seconds, count)
+
+
+def is_faster(seconds: str, than: str, count: int) -> bool:
+    return _LEAST_GAIN * evaluate(seconds, M=count) < evaluate(than, M=count)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,14 @@ from fsdpc.compiler.capture.frames import Capture
 from fsdpc.compiler.options import Options
 from fsdpc.compiler.schedule import emitter
 from fsdpc.compiler.schedule.importer import declare, declare_codes, import_step, source_of
-from fsdpc.compiler.schedule.lowering import MARGIN, Lowering, Stage
+from fsdpc.compiler.schedule.lowering import (
+    MARGIN,
+    MOST_JAMMED,
+    Lowering,
+    Stage,
+    is_faster,
+    may_gain_by_jamming,
+)
 from fsdpc.passes.analysis.levels import LayerLevel, layer_levels
 from fsdpc.passes.analysis.links import LinkUse, link_uses
 from fsdpc.passes.analysis.memory import UNCHANGED, WEIGHTS
@@ -28,13 +35,12 @@ from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import OFF
 from fsdpc.passes.pipeline import PIPELINE
 from fsdpc.runtime.comm.buffers import LEAST_BYTES
-from fsdpc.runtime.execution.plan_cache import PlanKey
+from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.loss import kernel
 from fsdpc.runtime.model.boundary import head_candidates
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.params import codes
-from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.trace import BACKWARD, Baseline, Trace
 
@@ -63,6 +69,7 @@ class Compiled:
     links: list[LinkUse]
     off: dict[str, str]  # why it does without each speed-up that it lacks
     reusable: int = 0  # bytes; see Note [Buffer reuse]
+    group: int = 1  # see Note [Jamming]
 
 
 class CompiledPlan:
@@ -79,6 +86,14 @@ class CompiledPlan:
 
     def program(self, count: int) -> Program:
         return self.select(count).program
+
+    def may_gain_by_jamming(self, count: int) -> bool:
+        return not self.is_leanest and may_gain_by_jamming(self.select(count).forecast, count)
+
+    def beats(self, other: RunnablePlan, count: int) -> bool:
+        assert isinstance(other, CompiledPlan)
+        own, theirs = self.select(count), other.select(count)
+        return own.group > 1 and is_faster(own.forecast.seconds, theirs.forecast.seconds, count)
 
     def fits(self, growth: float = 1.0, copies: int = 1) -> bool:
         return self.room(growth, copies) >= 0
@@ -190,10 +205,13 @@ class StepCompiler:
         if key.reserved:  # an upper bound only, so exceeding the budget must not raise
             goal = "auto" if asked == "bytes" else asked
             costs = replace(costs, other=costs.other + key.reserved, goal=goal)
-        counts = _PLANNED_COUNTS if key.looped else (1,)
+        counts: Sequence[int] = _PLANNED_COUNTS if key.looped else (1,)
+        if key.jams:
+            counts, threads = [key.jams], self.model_state.peers.platform.thread_bytes
+            costs = replace(costs, most_jammed=MOST_JAMMED, member_bytes=threads)
+            costs = replace(costs, jams_forward=key.jams_forward)
         options = [
-            self._compile(trace, replace(costs, microbatches=count), key.constraints, cause)
-            for count in counts
+            self._compile(trace, replace(costs, microbatches=count), key, cause) for count in counts
         ]
         return CompiledPlan(options, int(costs.budget * (1 - MARGIN / 2)), asked)
 
@@ -203,7 +221,7 @@ class StepCompiler:
             if trace.growth > 1 and self.model_state.heads.may_chunk():
                 trace = trace.without_head()
             count = _PLANNED_COUNTS[0] if key.looped else 1
-            lowering, _ = self._import(trace, replace(costs, microbatches=count), key.constraints)
+            lowering, _ = self._import(trace, replace(costs, microbatches=count), key)
             lowering.within_budget()
 
     def _costs(self, trace: Trace, baseline: Baseline, key: PlanKey) -> Costs:
@@ -231,7 +249,7 @@ class StepCompiler:
         )
 
     def _import(
-        self, trace: Trace, costs: Costs, settings: Settings
+        self, trace: Trace, costs: Costs, key: PlanKey
     ) -> tuple[Lowering, dict[str, Weight]]:
         """Returns the lowering for `trace`, and its weights by their names in the step."""
         model_state = self.model_state
@@ -239,7 +257,8 @@ class StepCompiler:
         found = [model_state.coordinator.weights[each] for each in used]
         weights = {model_state.params.label(weight.model, weight.name): weight for weight in found}
         given = {
-            group: dict(dict(settings).get(group.name, ())) for group in model_state.params.groups
+            group: dict(dict(key.constraints).get(group.name, ()))
+            for group in model_state.params.groups
         }
         links = dict(model_state.measurements.links or {})
         for weight in found:  # another model's may be on a link that this one does not use
@@ -266,11 +285,11 @@ class StepCompiler:
         sources = {
             b.name: line for b in model_state.boundaries if (line := source_of(b.unit.module))
         }
-        imported = functools.partial(import_step, trace, declared, costs, sources)
+        imported = functools.partial(import_step, trace, declared, costs, sources, key.repeats)
         return Lowering(imported, self.options.passes), weights
 
-    def _compile(self, trace: Trace, costs: Costs, settings: Settings, cause: str) -> Compiled:
-        lowering, weights = self._import(trace, costs, settings)
+    def _compile(self, trace: Trace, costs: Costs, key: PlanKey, cause: str) -> Compiled:
+        lowering, weights = self._import(trace, costs, key)
         dump, stages, path = self.dump, list[Stage](), None
         try:
             lowering, step = lowering.within_budget(stages if dump else None)
@@ -288,7 +307,8 @@ class StepCompiler:
         program = emitter.load(source, weights, path, resident, deferred, early)
         levels, links = layer_levels(step), link_uses(step)
         reusable, off = self._reusable(step), step.get(OFF)
-        return Compiled(program, forecast, _decisions(step), lowering, levels, links, off, reusable)
+        described = _decisions(step), lowering, levels, links, off
+        return Compiled(program, forecast, *described, reusable, step.group)
 
     def _reusable(self, step: Step) -> int:
         """The bytes that the buffer pool may hold without raising the step's peak.
@@ -308,11 +328,11 @@ class StepCompiler:
 
 def _forecast_again(step: Step) -> Forecast:
     """Simulates the step for a new forecast, since the planner's assumes the default passes."""
-    low = len(step.segments())
-    first, second = simulate(step, low), simulate(step, low + 1)
+    low, group = len(step.segments()), step.group
+    first, second = simulate(step, low * group), simulate(step, (low + 1) * group)
 
     def line(a: float, b: float) -> str:
-        return f"{a - low * (b - a)!r} + {b - a!r}*M"
+        return f"{a - low * (b - a)!r} + {(b - a) / group!r}*M"
 
     return replace(
         Forecast.of(step),

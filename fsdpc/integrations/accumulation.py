@@ -16,9 +16,12 @@ from transformers import Trainer, TrainerCallback
 from fsdpc.integrations import internals
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.accumulate import run_microbatches
+from fsdpc.runtime.model.loop.balance import balance
+from fsdpc.runtime.model.state import ModelState
 
 # Their `training_step` reads no gradient, and runs one forward pass with its backward.
 _KNOWN_STEPS = ("transformers", "trl")
+_NAME = "a trainer's step"
 
 
 class StepLoop:
@@ -47,21 +50,34 @@ class StepLoop:
         state, accelerator = model_state_for(model), self.trainer.accelerator
         if state is None or not (batches and inputs is batches[0] and self._nobody_can_tell()):
             return self.step(model, inputs, *args, **kwargs)
-        losses: deque[Tensor] = deque()
+        losses: dict[int, Tensor] = {}
+        batches = self._dealt(state, batches)
 
         def run(index: int) -> None:
             internals.set_sync_gradients(accelerator, index == len(batches) - 1)
-            losses.append(self.step(model, batches[index], *args, **kwargs))
+            losses[index] = self.step(model, batches[index], *args, **kwargs)
 
         model.train()
         accelerator.looping = state
+        code = [self.trainer.compute_loss, self.trainer.compute_loss_func]
         try:
             with state.params.syncing(True):
-                run_microbatches(state, "a trainer's step", batches, run, may_hold=True)
+                run_microbatches(state, _NAME, batches, run, may_hold=True, code=code)
         finally:
             accelerator.looping = None
-        self.losses = losses
-        return losses.popleft()
+        self.losses = deque(loss for _, loss in sorted(losses.items()))
+        return self.losses.popleft()
+
+    def _dealt(self, state: ModelState, batches: list[Any]) -> list[Any]:
+        """Evens out the ranks' work, unless that would change more than the rounding."""
+        order, obstacle = state.scheduler.orders[_NAME].allowed, ""
+        if not order.is_pure:
+            obstacle = order.reason or "the step draws random numbers"
+        elif not self.trainer.args.average_tokens_across_devices:
+            obstacle = "with average_tokens_across_devices=False each rank scales its own loss"
+        dealt = balance(state, batches, [1.0] * len(batches), obstacle)
+        state.scheduler.unbalanced = dealt if isinstance(dealt, str) else ""
+        return batches if isinstance(dealt, str) else dealt.microbatches
 
     def _nobody_can_tell(self) -> bool:
         """Whether no code of the script's runs between microbatches, and none generates in one."""

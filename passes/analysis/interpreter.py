@@ -55,7 +55,7 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
     """Needs a sound structure. Observers hear of each op in the order in which they are given."""
     numbers: dict[Value, int] = {step.count: microbatches}
     flights: dict[Value, Flight] = {}
-    dropped: dict[str | None, list[ForwardOp]] = {}  # by layer, and not yet recomputed
+    dropped: dict[object, list[ForwardOp]] = {}  # not yet recomputed, by layer and member
 
     def execute(ops: list[Op]) -> None:
         for op in ops:
@@ -68,14 +68,15 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
                     for each in observers:
                         each.microbatch(op, numbers[op.operands[0]])
                 case RecomputeOp():
-                    forward = dropped[op.layer].pop() if dropped.get(op.layer) else None
+                    waiting = dropped.get((op.layer, op.member))
+                    forward = waiting.pop() if waiting else None
                     if forward is None or forward.level != op.level:
                         raise BrokenRule("recompute", op, "finds no forward of that level")
                     for each in observers:
                         each.recompute(op, forward, [flights[v] for v in op.reads if v in flights])
                 case SiteOp():
                     if isinstance(op, ForwardOp) and op.level:
-                        dropped.setdefault(op.layer, []).append(op)
+                        dropped.setdefault((op.layer, op.member), []).append(op)
                     for each in observers:
                         each.site(op, [flights[value] for value in op.reads if value in flights])
                 case Collective():

@@ -20,7 +20,7 @@ class LayerLevel(NamedTuple):
     """Calls of layers whose names differ in one number, and that are treated alike."""
 
     layers: str  # such as "model.layers.0-29"
-    calls: int  # in one microbatch
+    calls: int  # in one trip through the loop
     level: int
     freed_bytes: int  # by each call
     seconds: float  # that each call's recomputation takes, on average
@@ -52,19 +52,20 @@ def layer_levels(step: Step) -> list[LayerLevel]:
     return rows
 
 
-def in_all(rows: Sequence[LayerLevel]) -> str:
+def in_all(rows: Sequence[LayerLevel], group: int = 1) -> str:
     if not (calls := sum(row.calls for row in rows if row.level)):
         return "nothing is recomputed"
     freed = show_bytes(sum(row.calls * row.freed_bytes for row in rows))
     seconds = show_seconds(sum(row.calls * row.seconds for row in rows))
     layers = f"{calls} layer call{'s' * (calls > 1)}"
-    return f"recomputing {layers} frees {freed}, for {seconds} in each microbatch"
+    trip = f"group of {group}" if group > 1 else "microbatch"
+    return f"recomputing {layers} frees {freed}, for {seconds} in each {trip}"
 
 
-def as_table(rows: Sequence[LayerLevel]) -> list[str]:
+def as_table(rows: Sequence[LayerLevel], group: int = 1) -> list[str]:
     """Lines of text, or none if there are no rows."""
     table = aligned([HEADS, *(row.cells() for row in rows)], "<><>><")
-    return [f"Activations: {in_all(rows)}.", *table] if rows else []
+    return [f"Activations: {in_all(rows, group)}.", *table] if rows else []
 
 
 def _ranges(numbers: Sequence[str]) -> str:

@@ -53,13 +53,14 @@ class Verify:
 
 
 def _counts(step: Step) -> range:
-    least = len(step.segments()) - 1
-    return range(max(least, 1), least + _MOST_TRIPS + 1)
+    least, group = len(step.segments()) - 1, step.group
+    return range(max(least, 1) * group, (least + _MOST_TRIPS + 1) * group, group)
 
 
 def budgeted_counts(step: Step, costs: Costs) -> list[int]:
     """A plan for one microbatch is right for more, but a second finds the first's gradients."""
-    return [count for count in _counts(step) if count == 1 or costs.microbatches > 1]
+    group = step.group
+    return [count for count in _counts(step) if count == group or costs.microbatches > group]
 
 
 def limit_of(step: Step, costs: Costs) -> int:
@@ -93,7 +94,7 @@ class _Rules(Observer):
         self.partial: dict[Value, None] = {}  # reduce-scattered, but not summed over replicas
         self.needed: dict[SiteOp, dialect.ForwardOp] = {}  # backwards whose forward has dropped
         self.rebuilt: tuple[Op, dialect.ForwardOp, list[Flight]] | None = None  # for the next site
-        self.ended: set[str | None] = set()  # layers whose backward has run in this microbatch
+        self.ended: set[object] = set()  # layers whose backward has run in this microbatch
         self.backwards = {
             forward: backward
             for ops in step.segments()
@@ -108,7 +109,7 @@ class _Rules(Observer):
     def microbatch(self, op: dialect.MicrobatchOp, index: int) -> None:
         if index != (due := self.started):
             raise BrokenRule("microbatches", op, f"starts number {index} in place of {due}")
-        self.started, self.ended = self.started + 1, set()
+        self.started, self.ended = self.started + op.jam, set()
 
     def check_reads(self, op: Op, reads: list[Flight]) -> None:
         for flight in reads:
@@ -125,8 +126,10 @@ class _Rules(Observer):
         self.add_gradients(op)
         self.check_rebuilt(op, reads)
         if isinstance(op, dialect.BackwardOp):
-            self.ended.add(op.layer)
-        elif isinstance(op, dialect.ProductsOp) and (op.reads or op.layer not in self.ended):
+            self.ended.add((op.layer, op.member))
+        elif isinstance(op, dialect.ProductsOp) and (
+            op.reads or (op.layer, op.member) not in self.ended
+        ):
             raise BrokenRule("products", op, "must follow its layer's backward, and read nothing")
         if isinstance(op, dialect.ForwardOp) and op.level:
             if op not in self.backwards:

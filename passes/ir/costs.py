@@ -103,6 +103,9 @@ class Costs(Record, Link):
     elements: Positive = 1  # the N to plan for
     rows: Count = 0  # of a microbatch of that size, for messages; 0 if unknown
     microbatches: Positive = 1  # the M to plan for
+    most_jammed: Positive = 1  # of them in one group; see Note [Jamming]
+    jams_forward: bool = True  # False if only their backwards may be interleaved
+    member_bytes: Count = 0  # what each member's thread takes for itself
     budget: Count = 1 << 62
     margin: Share = 0.0  # the share of the budget that is left for errors of the forecast
     goal: Goal = "bytes"
@@ -126,7 +129,9 @@ class Costs(Record, Link):
         return cls(links=tuple(Link(**each) for each in fields.pop("links", ())), **fields)
 
     def store(self, step: Step) -> None:
-        step.put(self.ATTRIBUTE, {k: value for k, value in asdict(self).items() if value != ()})
+        unused = () if self.most_jammed > 1 else ("most_jammed", "jams_forward", "member_bytes")
+        fields = asdict(self).items()
+        step.put(self.ATTRIBUTE, {k: each for k, each in fields if each != () and k not in unused})
 
     def link(self, number: int) -> Link:
         return self.links[number - 1] if number else self

@@ -172,15 +172,20 @@ class ReshardOp(Op, name="fsdp.reshard"):
 
 
 class MicrobatchOp(Op, name="fsdp.microbatch"):
-    """Starts the microbatch with this index."""
+    """Starts the microbatch with this index, or a group of `jam` from it on.
+
+    The last group may be short. The sites of a member that it lacks are passed with no compute.
+    """
 
     signature = dict(index=operand(INDEX))
+    jam: Positive = 1
 
 
 class SiteOp(Op):
     """Compute between two boundaries. It reads shards until the gathers are inserted."""
 
     layer: str | None = None
+    member: Count = 0  # of the group; see Note [Jamming]
     seconds: OfElements = 0
     peak: OfElements = 0  # bytes of activations while it runs
     live: OfElements = 0  # and after it
@@ -231,6 +236,7 @@ class RecomputeOp(Op, name="fsdp.recompute"):
 
     layer: str
     level: Positive
+    member: Count = 0
 
 
 class UpdateOp(Op, name="fsdp.update"):
@@ -244,13 +250,13 @@ class UpdateOp(Op, name="fsdp.update"):
 
 def backward_of(sites: Sequence[SiteOp]) -> dict[ForwardOp, BackwardOp]:
     """Pairs each call of a layer with its backward, which takes the latest call first."""
-    calls: dict[str | None, list[ForwardOp]] = {}
+    calls: dict[tuple[str | None, int], list[ForwardOp]] = {}
     pairs = {}
     for op in sites:
         if isinstance(op, ForwardOp):
-            calls.setdefault(op.layer, []).append(op)
-        elif isinstance(op, BackwardOp) and calls.get(op.layer):
-            pairs[calls[op.layer].pop()] = op
+            calls.setdefault((op.layer, op.member), []).append(op)
+        elif isinstance(op, BackwardOp) and calls.get((op.layer, op.member)):
+            pairs[calls[op.layer, op.member].pop()] = op
     return pairs
 
 

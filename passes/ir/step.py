@@ -136,6 +136,11 @@ class Step:
         return [ops for ops in lists if any(isinstance(op, MicrobatchOp) for op in ops)]
 
     @property
+    def group(self) -> int:
+        """The microbatches in one trip through the loop. See Note [Jamming]."""
+        return next((op.jam for op in self.find(MicrobatchOp, self.body)), 1)
+
+    @property
     def location(self) -> str:
         return str(self.module.operation.location)
 
@@ -171,11 +176,14 @@ class Step:
             location = like.raw.location
         else:
             location = ir.Location.name(attrs.get("layer", name), context=context())
+        converted = {key: to_attribute(key, value) for key, value in attrs.items()}
+        if name == "arith.constant":
+            converted["value"] = ir.IntegerAttr.get(to_type(INDEX), attrs["value"])
         raw = ir.Operation.create(
             name,
             [to_type(each) for each in types],
             [value.raw for value in operands],
-            {key: to_attribute(key, value) for key, value in attrs.items()},
+            converted,
             regions=name == "scf.for",
             loc=location,
             ip=ir.InsertionPoint(self.exit.raw),

@@ -16,6 +16,7 @@ from fsdpc.passes.ir.step import Step
 
 PENDING = "fsdp.pending"
 OFF = "fsdp.off"  # for each speed-up that a pass has left out, the reason
+JAMMING = "jammed microbatches"
 # A step is wrong until these have run. The other passes only make it faster.
 ESSENTIAL = (
     "insert-all-gathers",
@@ -26,7 +27,17 @@ ESSENTIAL = (
     "assign-streams",
 )
 # These become arguments of the emitted calls, so they must be on an op that takes them.
-ARGUMENTS = ("ranks", "retain", "retained", "stream", "copy_stream", "level", "early")
+ARGUMENTS = (
+    "ranks",
+    "retain",
+    "retained",
+    "stream",
+    "copy_stream",
+    "level",
+    "early",
+    "member",
+    "jam",
+)
 
 
 def pending(step: Step) -> list[str]:
@@ -134,6 +145,11 @@ def _check_loop(step: Step) -> None:
             raise BrokenRule("structure", step.loop, f"carries only collectives, not {kind}")
     if not step.find(MicrobatchOp, step.body):
         raise BrokenRule("microbatches", step.loop, "must hold an fsdp.microbatch")
+    members: list[list[object]] = [[] for _ in range(min(step.group, len(step.body)))]
+    for name, layer, member in sites_of(step.body):
+        members[min(member, len(members) - 1)].append((name, layer))
+    if any(each != members[0] for each in members) or step.group > len(step.body):
+        raise BrokenRule("microbatches", step.loop, "must run the same sites for each member")
     for ops in (step.before, step.body, step.after):
         marks = [op for op in ops if isinstance(op, (SiteOp, MicrobatchOp))]
         if not marks:
@@ -143,6 +159,9 @@ def _check_loop(step: Step) -> None:
             raise BrokenRule("microbatches", first, "comes before its fsdp.microbatch")
         for op in step.find(MicrobatchOp, others):
             raise BrokenRule("microbatches", op, "is the second in one copy of the microbatch")
+        for site in step.find(SiteOp, others):
+            if site.member >= step.group:
+                raise BrokenRule("microbatches", site, f"is in a group of only {step.group}")
         if sites_of(ops) != sites_of(step.body):
             raise BrokenRule("microbatches", first, "starts other sites than the loop's body has")
 
@@ -154,5 +173,5 @@ def refuse_reshards(step: Step) -> None:
             raise BrokenRule("precondition", op, "exists already; run place-reshards later")
 
 
-def sites_of(ops: list[Op]) -> list[tuple[str, str | None]]:
-    return [(op.name, op.layer) for op in ops if isinstance(op, SiteOp)]
+def sites_of(ops: list[Op]) -> list[tuple[str, str | None, int]]:
+    return [(op.name, op.layer, op.member) for op in ops if isinstance(op, SiteOp)]

@@ -5,7 +5,7 @@ import math
 from fsdpc.passes.analysis.memory import ACTIVATIONS, BUFFERS, GRADIENTS, OPTIMIZER_STEP, UNCHANGED
 from fsdpc.passes.ir.costs import Costs, Forecast
 from fsdpc.passes.ir.formulas import show_bytes, show_seconds
-from fsdpc.passes.planner.problem import READ, WRITE, Schedule, Site
+from fsdpc.passes.planner.problem import READ, WRITE, Line, Schedule, Site
 
 
 class MemoryBudgetError(ValueError, RuntimeError):
@@ -43,15 +43,19 @@ class MemoryBudgetError(ValueError, RuntimeError):
         self.least = least
 
 
-def forecast(schedule: Schedule, costs: Costs, budget: int) -> Forecast:
-    problem = schedule.problem
+def forecast(schedule: Schedule, costs: Costs, budget: int, group: int = 1) -> Forecast:
+    problem, seconds, wire = schedule.problem, schedule.seconds_line, schedule.wire_line
+    compute = problem.clock[problem.period] / group
+    if group > 1:  # the collectives go by the groups, so the lines hold for as many groups
+        seconds = Line((seconds.each - group * compute) * problem.count, compute)
+        wire = Line(schedule.wire, 0)
     return Forecast(
         budget,
         schedule.peak,
         max((site.peak for site in problem.sites), default=0),
-        "{!r} + {!r}*M".format(*schedule.seconds_line),
-        f"{problem.clock[problem.period]!r}*M",
-        "{:.0f} + {:.0f}*M".format(*schedule.wire_line),
+        "{!r} + {!r}*M".format(*seconds),
+        f"{compute!r}*M",
+        "{:.0f} + {:.0f}*M".format(*wire),
         parts_of_peak(schedule, costs),
     )
 

@@ -21,9 +21,10 @@ from fsdpc.passes.planner.problem import Bucket, Level, Problem, Site
 _KEEP_ALL = (Level(0, 0.0),)
 
 
-def problem_of(step: Step, costs: Costs) -> tuple[Problem, list[Value]]:
-    """Also the shard of each bucket."""
-    reads = {op: list(map(_shard_behind, op.reads)) for op in step.find(SiteOp, step.body)}
+def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem, list[Value]]:
+    """Also the shard of each bucket. With `sharded`, the sites have no gathers yet."""
+    ops = step.find(SiteOp, step.body)
+    reads = {op: op.reads if sharded else list(map(_shard_behind, op.reads)) for op in ops}
     shards = list(dict.fromkeys(shard for op in reads for shard in (*reads[op], *op.writes)))
     numbers = {shard: number for number, shard in enumerate(shards)}
     groups: dict[str | None, list[int]] = {}
@@ -60,7 +61,7 @@ def problem_of(step: Step, costs: Costs) -> tuple[Problem, list[Value]]:
     return Problem(
         buckets,
         sites,
-        count=costs.microbatches,
+        count=-(-costs.microbatches // step.group),
         resident=lasting + buffers,
         buffers=buffers,
         floor=stepping + sites[-1].live if sent and step.update else 0,

@@ -37,10 +37,20 @@ def leanest_schedule(problem: Problem) -> Schedule:
 
 def trade(problem: Problem, budget: int, spare: int) -> Schedule:
     """`spare` limits the resident weights. The budget must allow the leanest levels."""
-    found: dict[tuple[Levels, frozenset[int]], tuple[float, Problem]] = {}
-    ladder, unit = _Ladder(problem), max(problem.largest_read, 1)
+    ladder = _Ladder(problem)
     if not ladder.steps and not any(each.is_constant for each in problem.buckets):
         return search(problem, budget)
+    return search(_choose(problem, ladder, budget, spare)[1], budget)
+
+
+def estimate(problem: Problem, budget: int, spare: int) -> float:
+    """About the cost of what `trade` would give, in a part of its time."""
+    return _choose(problem, _Ladder(problem), budget, spare)[0]
+
+
+def _choose(problem: Problem, ladder: _Ladder, budget: int, spare: int) -> tuple[float, Problem]:
+    found: dict[tuple[Levels, frozenset[int]], tuple[float, Problem]] = {}
+    unit = max(problem.largest_read, 1)
     most = sum(each.size.unsharded + each.size.accumulated for each in problem.buckets)
     best = math.inf
     for reserve in _reserves(unit, most + _IN_FLIGHT * unit):
@@ -56,7 +66,7 @@ def trade(problem: Problem, budget: int, spare: int) -> Schedule:
                 found[key] = (cost := _quick_cost(chosen, budget, TIE * best), chosen)
                 best = min(best, cost)
     tied = [each for cost, each in found.values() if cost <= TIE * best]
-    return search(min(tied, key=lambda each: (each.clock[-1], -each.unchanged)), budget)
+    return best, min(tied, key=lambda each: (each.clock[-1], -each.unchanged))
 
 
 def _reserves(unit: int, most: int) -> Iterator[int]:

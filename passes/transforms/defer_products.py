@@ -153,7 +153,8 @@ def _fits(choice: _Choice, step: Step, costs: Costs) -> bool:
     state = sum(costs.resident.values()) + (0 if costs.gradients else gradients)
     held = sum(_held(op, pieces, costs) for op, pieces in choice.items())
     activations = max(costs.at_size(op.peak) for op in tail)
-    return state + in_flight + held + activations <= costs.budget * (1 - costs.margin)
+    members = min(costs.most_jammed, costs.microbatches)
+    return state + in_flight + members * held + activations <= costs.budget * (1 - costs.margin)
 
 
 def _apply(choice: _Choice, step: Step, costs: Costs) -> None:

@@ -92,7 +92,7 @@ def _obstacle(step: Step, costs: Costs) -> str:
         return "a gather of offloaded or partitioned weights needs more than the updated shard"
     if not costs.optimizer_seconds:
         return "the optimizer's step has not been timed"
-    is_peeled = costs.microbatches == 1 or len(step.segments()) > 1
+    is_peeled = costs.microbatches == 1 or step.group > 1 or len(step.segments()) > 1
     is_placed = not any(op.early or op.ahead or op.keep for op in step.find(AllGatherOp))
     return "" if is_peeled and is_placed else "a pass that they need was left out"
 
@@ -124,7 +124,7 @@ def _overstatement(costs: Costs, first: AllGatherOp) -> float:
 
 def _simulate(step: Step) -> Timeline:
     """The gain is once in a step, so it is weighed against the fewest microbatches."""
-    return simulate(step, max(len(step.segments()) - 1, 1))
+    return simulate(step, max(len(step.segments()) - 1, step.group))
 
 
 def _trials(step: Step, costs: Costs, head: list[AllGatherOp]) -> Iterator[_Trial]:

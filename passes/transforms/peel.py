@@ -14,15 +14,15 @@ class Peel:
     """Needs a loop that carries nothing. Afterwards the step needs M >= 2.
 
     A gather that leaves the loop then still overlaps the first microbatch's forward, and a
-    reduction the last one's backward. A module planned for one microbatch is left alone.
+    reduction the last one's backward. A module that is jammed, or for one microbatch, stays.
 
         for i in 0..M { body(i) }    =>    body(0); for i in 1..M-1 { body(i) }; body(M-1)
     """
 
-    needs = ("defer-products",)
+    needs = ("defer-products", "jam")
 
     def __call__(self, step: Step) -> None:
-        if Costs.of(step).microbatches < 2 or len(step.segments()) > 1:
+        if Costs.of(step).microbatches < 2 or len(step.segments()) > 1 or step.group > 1:
             return
         if step.carried:
             raise BrokenRule("precondition", step.loop, "carries values; peel must run earlier")

@@ -52,7 +52,7 @@ class Plan:
             weight.rounded = True
         _annotate(step, schedule, shards)
         shown = budget if costs.goal == "min" else max(budget, costs.budget)
-        forecast(schedule, costs, shown).store(step)
+        forecast(schedule, costs, shown, step.group).store(step)
         deferred = {shard for op in step.find(ProductsOp) for shard in op.writes}
         for shard, (decision, reason) in zip(shards, decisions(schedule, budget), strict=True):
             assert shard.op is not None

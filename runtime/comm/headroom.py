@@ -13,6 +13,7 @@ TIGHT_SHARE = 0.95
 # further communicator.
 _CONTEXT, _FIRST_COMMUNICATOR, _COMMUNICATOR = 563 << 20, 1485 << 20, 688_000_000
 _AT_START = _CONTEXT + _FIRST_COMMUNICATOR
+THREAD_BYTES = 33 << 20  # torch's workspaces for cuBLAS and cuBLASLt on Hopper, for each thread
 _LATER = 1 << 30  # connections that NCCL makes on first use, kernels and their workspaces
 
 

@@ -67,6 +67,18 @@ class Platform:
         """Returns a factory of context managers that switch to the stream that is current now."""
         return contextlib.nullcontext
 
+    def this_device(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Likewise for the device, which is current for each thread by itself."""
+        is_gpu = self.device.type == "cuda"
+        return (
+            functools.partial(torch.cuda.device, self.device) if is_gpu else contextlib.nullcontext
+        )
+
+    @property
+    def thread_bytes(self) -> int:
+        """What another thread that computes takes of the budget."""
+        return headroom.THREAD_BYTES * (self.device.type == "cuda")
+
     def lend_to_stream(self, tensor: Tensor) -> None:
         """Delays the reuse of `tensor`'s memory until the current stream has finished with it."""
 

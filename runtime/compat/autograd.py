@@ -111,3 +111,27 @@ def without_base(tensor: Tensor) -> Tensor:
 def keeps_graph() -> bool:
     """Whether this backward has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def these_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Returns a context in which another thread has this one's modes and saved-tensor hooks."""
+    from torch.utils import _python_dispatch
+
+    hooks, functions = saved_tensor_hooks(), torch.overrides._get_current_function_mode_stack()
+    dispatchers = _python_dispatch._get_current_dispatch_mode_stack()
+
+    @contextlib.contextmanager
+    def inherit() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in functions:
+                torch._C._push_on_torch_function_stack(each)
+                stack.callback(torch._C._pop_torch_function_stack)
+            for mode in dispatchers:
+                _python_dispatch._push_mode(mode)
+                stack.callback(_python_dispatch._pop_mode, getattr(mode, "_mode_key", None))
+            if hooks is not None:
+                push_saved_tensor_hooks(*hooks)
+                stack.callback(pop_saved_tensor_hooks)
+            yield
+
+    return inherit

@@ -28,6 +28,11 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def all_hooks(module: nn.Module) -> list[Any]:
+    tables = (*hook_tables(module), module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
 def is_checkpoint_hook(hook: Any) -> bool:
     """Whether `torch.distributed._composable.checkpoint` registered it."""
     module = getattr(hook, "__module__", None)

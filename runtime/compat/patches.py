@@ -25,6 +25,7 @@ On a sharded model's own objects
     clean up after an error.
     `_apply`, because `to` and `to_empty` have no hook.
     `generate`, so that ranks may generate for different lengths (model/interceptor.py).
+    A new `no_sync` and `set_requires_gradient_sync`, as DDP and FSDP2 have (compiler/backend.py).
     `__deepcopy__`, so that a copy is a sharded model (model/assembly.py).
     The class of each tensor in `_parameters`, in `.grad` and among the keys of an optimizer's
     `state` (tensors/), and of a module under `fully_shard`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -371,3 +372,12 @@ forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
 def lacks_rule(error: RuntimeError) -> bool:
     """Whether DTensor raised because it cannot tell how an op's result is sharded."""
     return isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def host_bytes(tensor: Tensor) -> bytes:
+    """The bytes of a contiguous tensor on the host, with no op run."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -62,6 +62,19 @@ class Calls:
     open: dict[int | None, tuple[Call, Weight]] = field(default_factory=dict)  # by storage
     fetched: dict[Weight, Copy] = field(default_factory=dict)  # for the current backward site
     fetched_for: object = None  # a call that has all of its saved weights there
+    # Each slot of a module that holds an unsharded weight, and the value that it does not hold.
+    swapped: list[list[Any]] = field(default_factory=list)
+
+    def suspend(self) -> None:
+        """Puts the shards back on the modules, while another microbatch runs."""
+        for each in reversed(self.swapped):
+            table, name, other = each
+            table[name], each[2] = other, table[name]
+
+    def resume(self) -> None:
+        for each in self.swapped:
+            table, name, other = each
+            table[name], each[2] = other, table[name]
 
     def leave_site(self) -> None:
         self.fetched, self.fetched_for = {}, None
@@ -88,6 +101,7 @@ class Iteration:
         self.closed_from = Phase.IDLE  # the phase before the latest close
         self.has_graph = False  # its forward has returned something to differentiate
         self.cursor: Cursor | None = None
+        self.is_at_loss = False  # and so is its cursor
         self.calls = Calls()
         self.meter = Meter(self.choice, coordinator.peers.streams, self.calls.open)
         # Weights that it fetched outside a program, and keeps under `reshard_after_forward=False`.
@@ -171,6 +185,8 @@ class Iteration:
         calls.leave_site()
         self.rounding_again = self.rounding
         recorder.pause()
+        if self.meter.on_site is not None:
+            self.meter.on_site(FORWARD)
         recorder.begin(FORWARD, label)
         if excess := activations.excess():
             self.make_room(excess)
@@ -249,7 +265,7 @@ class Iteration:
         scope = self.coordinator.gradients.scope
         with self.meter.paused():
             if self.cursor is not None and self.cursor.seek(BACKWARD, label):
-                self.cursor.advance()
+                self.cursor.leave()
             elif due := [weight for weight in weights if weight in scope.due]:
                 self.meter.left_plan = True
                 if not scope.reduces_at_close:
@@ -258,15 +274,21 @@ class Iteration:
     def reach_loss(self) -> None:
         self.calls.end_unplanned()
         self.meter.recorder.pause()
+        if self.meter.on_site is not None:
+            self.meter.on_site(LOSS)
         self.meter.recorder.begin(LOSS, LOSS)
         self.coordinator.comparisons.send()
-        if self.cursor is not None:
-            self.cursor.seek(LOSS, LOSS)
+        self.is_at_loss = self.cursor is not None and self.cursor.seek(LOSS, LOSS)
 
     def leave_loss(self) -> None:
         self.meter.recorder.begin(BACKWARD)
-        if self.cursor is not None and self.cursor.stop.kind == LOSS:
-            self.cursor.advance()
+        cursor = self.cursor
+        if (
+            cursor is not None
+            and cursor.stop.kind == LOSS
+            and (self.is_at_loss or not cursor.turns)
+        ):
+            cursor.leave()
         self.meter.recorder.resume()
 
     def for_backward(self) -> Iteration:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 
 from fsdpc.runtime.comm.streams import Streams
 from fsdpc.runtime.execution.activations import Activations
@@ -29,6 +30,18 @@ class Meter:
         self.timed = False
         self.left_plan = False  # the trace needed a collective that the program did not offer
         self.reports: list[Report] = []
+        self.on_site: Callable[[str], object] | None = (
+            None  # before each forward site, and the loss
+        )
+
+    def for_member(self, weights: Container[int | None]) -> Meter:
+        """A meter for one microbatch of a group, which `absorb` then takes back."""
+        return Meter(replace(self.choice, cache=self.cache), self.streams, weights)
+
+    def absorb(self, other: Meter) -> None:
+        self.profiled = other.profiled or self.profiled
+        has_room = len(self.reports) < _MOST_REPORTS
+        self.reports += other.reports if has_room or other.profiled else ()
 
     def start(self, size: Size, profile: bool | None) -> None:
         """Starts a microbatch's trace. With `profile=None` it measures nothing, not even times."""

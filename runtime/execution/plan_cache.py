@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from fsdpc.runtime.execution.activations import REPLAN_GROWTH, Activations
+from fsdpc.runtime.execution.orders import ANY_ORDER, Order
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
@@ -35,12 +36,20 @@ class PlanKey(NamedTuple):
     constraints: Settings = ()
     reserved: int = 0  # bytes that calls of other kinds hold meanwhile
     generating: bool = False  # inside a method such as `generate`
+    repeats: bool = False  # the script makes several such calls for each optimizer step
+    jams: int = 0  # the microbatches to plan a jammed loop for, if any
+    jams_forward: bool = False
 
 
 class RunnablePlan(Protocol):
     is_leanest: bool  # the script asked for the least memory, whatever room is left
 
     def program(self, count: int) -> Program: ...
+
+    def may_gain_by_jamming(self, count: int) -> bool: ...
+
+    def beats(self, other: RunnablePlan, count: int) -> bool:
+        """Whether it is jammed, and clearly faster than `other`."""
 
     def fits(self, growth: float = 1.0, copies: int = 1) -> bool:
         """Whether the budget holds with activations `growth` times as large."""
@@ -135,12 +144,18 @@ class PlanCache:
         """How much more the activations may take than any that were profiled."""
         return max(size.growth_over(self.trace.size), 1.0) if self.trace else 1.0
 
-    def choose(self, key: PlanKey, growth: float, count: int) -> Choice:
+    def choose(self, key: PlanKey, growth: float, count: int, order: Order) -> Choice:
         alone = key._replace(other_calls=0, reserved=0)
         self.key, self.count = alone, count
         if self.trace is None:
             return Choice(profile=True)
         plan = self.plan(alone)
+        if key == alone and order.level and plan.may_gain_by_jamming(count):
+            # A plan for more microbatches serves fewer too.
+            most = max(count, *(each.jams for each in self.plans))
+            jamming = key._replace(jams=most, jams_forward=order.level == ANY_ORDER)
+            if (jammed := self.plan(jamming)).beats(plan, count) and jammed.fits(growth):
+                self.key, plan = jamming, jammed
         all_fit = plan.fits(growth, copies=key.other_calls + 1)
         if key.other_calls and not all_fit:
             self.key = key._replace(reserved=0)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -31,6 +31,15 @@ class Stop(NamedTuple):
     label: str = ""
     gathered: tuple[Gather, ...] = ()
     level: int = 0  # of recomputation
+    member: int = 0  # of the group; see Note [Jamming]
+
+
+class Turns(Protocol):
+    """Moves the cursor for a group, in which each member must wait for its own sites."""
+
+    def seek(self, kind: str, label: str) -> bool: ...
+
+    def leave(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -66,7 +75,7 @@ class Machine:
         self.backlog = backlog
         self.live: dict[Gather, None] = {}
         self.parts: dict[int, list[Copy]] = {}  # left on fewer ranks, by bucket
-        self.microbatches: deque[int] = deque()
+        self.microbatches: deque[range] = deque()  # each is a group
         self.dry = False  # pass over ops without running them
         # Each by its bucket's first weight: the early gathers that have run, the program's reuse of
         # each, and the resident weights that the table lacks.
@@ -154,21 +163,21 @@ class Machine:
             self.copies.evict(unsharded.bucket)
         self.run(unsharded.release)
 
-    def microbatch(self, index: int) -> Stop:
-        self.microbatches.append(index)
-        return Stop(MICROBATCH)
+    def microbatch(self, index: int, jam: int = 1) -> Stop:
+        self.microbatches.append(range(index, index + jam))
+        return Stop(MICROBATCH, member=-1)
 
-    def forward(self, label: str, *gathered: Gather, level: int = 0) -> Stop:
-        return Stop(FORWARD, label, gathered, level)
+    def forward(self, label: str, *gathered: Gather, level: int = 0, member: int = 0) -> Stop:
+        return Stop(FORWARD, label, gathered, level, member)
 
-    def recompute(self, label: str, *gathered: Gather, level: int) -> None:
+    def recompute(self, label: str, *gathered: Gather, level: int, member: int = 0) -> None:
         """Does nothing. The backward that follows rebuilds the activations at its first read."""
 
-    def loss(self, *gathered: Gather) -> Stop:
-        return Stop(LOSS, LOSS, gathered)
+    def loss(self, *gathered: Gather, member: int = 0) -> Stop:
+        return Stop(LOSS, LOSS, gathered, member=member)
 
-    def backward(self, label: str, *gathered: Gather) -> Stop:
-        return Stop(BACKWARD, label, gathered)
+    def backward(self, label: str, *gathered: Gather, member: int = 0) -> Stop:
+        return Stop(BACKWARD, label, gathered, member=member)
 
     def products(self, *buckets: Bucket) -> None:
         for weight in (weight for bucket in buckets for weight in bucket):
@@ -192,6 +201,7 @@ class Cursor:
         self.stops = machine.program.step(machine, count)
         self.stop = Stop(MICROBATCH)
         self.entered = False
+        self.turns: Turns | None = None
 
     @property
     def finished(self) -> bool:
@@ -210,24 +220,34 @@ class Cursor:
         while not self.finished:
             self.advance()
 
+    def is_between_groups(self) -> bool:
+        """Whether the program has no more sites for the microbatches that are running."""
+        is_next_due = self.stop.kind == MICROBATCH and bool(self.machine.microbatches)
+        return is_next_due or self.finished or bool(self.machine.backlog.ops)
+
+    def offers(self, site: tuple[str, str] | None) -> bool:
+        """Whether the stop is this site. With None, any site will do."""
+        # Each entry of a layer has its own forward site, but a backward site serves many reads.
+        is_spent = self.entered and self.stop.kind == FORWARD
+        return site in (None, self.stop[:2]) and not is_spent
+
     def seek(self, kind: str, label: str) -> bool:
         """Moves to the next such site of this microbatch. False if there is none."""
-        if self.machine.backlog.ops or (self.stop.kind == MICROBATCH and self.machine.microbatches):
-            return False
-        # Each entry of a layer has its own forward site, but a backward site serves many reads.
-        fresh = not (self.entered and kind == FORWARD)
-        while not (fresh and self.stop[:2] == (kind, label)):
-            if self.finished:
-                return False
-            self.advance()
-            if self.stop.kind == MICROBATCH:
-                return False
-            fresh = True
-        self.entered = True
-        return True
+        if self.turns is not None:
+            found = self.turns.seek(kind, label)
+        else:
+            while not (self.offers((kind, label)) or self.is_between_groups()):
+                self.advance()
+            found = self.offers((kind, label)) and not self.machine.backlog.ops
+        self.entered |= found
+        return found
 
-    def next_microbatch(self) -> int | None:
-        """The index of the next microbatch, even if its collectives have already run."""
+    def leave(self) -> None:
+        """Ends the site that `seek` has found."""
+        self.advance() if self.turns is None else self.turns.leave()
+
+    def next_group(self) -> range | None:
+        """The indices of the next microbatches, even if their collectives have already run."""
         while not self.machine.microbatches and not self.finished:
             self.advance()
         return self.machine.microbatches.popleft() if self.machine.microbatches else None

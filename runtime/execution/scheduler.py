@@ -7,6 +7,7 @@ import json
 import logging
 import operator
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from fsdpc.runtime.comm.agreement import OPEN, Subject
 from fsdpc.runtime.comm.channel import each_field, optional
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
+from fsdpc.runtime.execution.orders import Order, Orders
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.scopes import closing, open_scope
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 # Gradients of this size vanish in an automatic budget's headroom. A first step that holds them
 # sums in the order of later steps, so a resumed job repeats the first one bit for bit.
 _HELD_WITHOUT_PLAN = 256 << 20
+_MOST_CALLS = 4096  # that are remembered of one optimizer step
 
 
 class Microbatches(NamedTuple):
@@ -41,6 +44,13 @@ class Microbatches(NamedTuple):
     refusal: Any  # why a rank cannot take the step, or None; the least one counts
     total: int
     weight: float
+    order: Any = Order()
+
+
+class Call(NamedTuple):
+    cache: PlanCache
+    key: PlanKey
+    microbatches: int
 
 
 class Opening(NamedTuple):
@@ -53,12 +63,13 @@ class Opening(NamedTuple):
     growth: float
     microbatches: Any  # None for a plain forward
     outdated: int  # the plan's memory is known to be too low
+    repeats: int  # the latest optimizer step followed several training calls
 
 
 _merge_openings = each_field(
     *(max, max, max, max, max),
-    optional(each_field(max, optional(min), operator.add, operator.add)),
-    max,
+    optional(each_field(max, optional(min), operator.add, operator.add, min)),
+    *(max, max),
 )
 
 
@@ -74,10 +85,12 @@ class Scheduler:
         self.memory_cap = MemoryCap(coordinator.steps)
         # The copies that the latest training call reused, and its room for others.
         self.training: tuple[frozenset[Weight], int] | None = None
-        # The first training call after an optimizer's step, and its number of microbatches. The
-        # next step gathers for one like it; see Note [Early gathers].
-        self.first_call: tuple[PlanCache, PlanKey, int] | None = None
-        self.has_stepped = True  # since that call
+        # The training calls since the latest optimizer step, and those that led to that step.
+        self.calls: deque[Call] = deque()
+        self.last_step: deque[Call] = deque()
+        self.orders: defaultdict[str, Orders] = defaultdict(Orders)  # by the kind of step
+        self.unbalanced = ""  # why a trainer's latest microbatches were not dealt
+        self.order = Order()  # that the ranks allowed in the latest accumulation step
         # Optimizer steps that were to gather early, since a call last used such copies.
         self.unused_early_steps = 0
         self.early_obstacle = "no optimizer has stepped yet"  # that fsdpc steps bucket by bucket
@@ -90,18 +103,25 @@ class Scheduler:
 
     def forget_plans(self) -> None:
         self.plan_caches.clear()
-        self.latest = self.first_call = None
+        self.latest, self.calls, self.last_step = None, deque(), deque()
 
     def measure_again(self) -> None:
         """Makes the next call of each kind run with no program, and be profiled for a new plan."""
         for cache in self.plan_caches.values():
             cache.outdated = cache.trace is not None
 
+    def note_step(self) -> None:
+        if self.calls:
+            self.calls, self.last_step = deque(), self.calls
+
     def first_plan(self) -> tuple[Program, int] | None:
-        """The program for a call like `first_call`, if it has one, and the bytes that it leaves."""
-        if self.first_call is None:
+        """The program for a step's first call, if it has one, and the bytes that it leaves.
+
+        An optimizer's step gathers for it; see Note [Early gathers].
+        """
+        if not self.last_step:
             return None
-        cache, key, count = self.first_call
+        cache, key, count = self.last_step[0]
         plan = cache.plans.get(key)
         return None if plan is None else (plan.program(count), plan.room())
 
@@ -136,7 +156,8 @@ class Scheduler:
         holding = any(weight.model == params.id for weight in coordinator.gradients.pending)
         waiting, settings = at_loss(params, coordinator), with_retained(params.constraints(), ())
         state = int(has_grads), int(holding), len(waiting), self._reserved_for_others(cache)
-        own = Opening(*state, cache.growth(size), microbatches, int(cache.outdated))
+        repeats = grad and len(self.last_step) > 1
+        own = Opening(*state, cache.growth(size), microbatches, int(cache.outdated), int(repeats))
         subject["no_sync"] = not params.sync
         subject["digest_of_settings"] = zlib.crc32(repr(settings).encode())
         scope = open_scope(coordinator, subject, list(own), _merge_openings)
@@ -157,8 +178,8 @@ class Scheduler:
             if grad or self.latest is None or self.latest.trace is None:
                 self.latest = cache
             iteration = Iteration(params, coordinator, choice)
-            if grad and self.has_stepped:
-                self._note_first_call(cache, choice.program)
+            if grad:
+                self._note_call(cache, choice.program)
             if choice.program and any(bucket[0].copy for bucket in choice.program.early):
                 self.unused_early_steps = 0
             if scope.joint:
@@ -189,10 +210,12 @@ class Scheduler:
                 group.reshard_after_backward = True
             self.params.end_call()
 
-    def _note_first_call(self, cache: PlanCache, program: Program | None) -> None:
-        self.first_call, self.has_stepped = (cache, cache.key, cache.count), False
-        wanted_by = self.coordinator.ballots.wanted_by
-        (wanted_by.add if program and program.early else wanted_by.discard)(self.params)
+    def _note_call(self, cache: PlanCache, program: Program | None) -> None:
+        if not self.calls:
+            wanted_by = self.coordinator.ballots.wanted_by
+            (wanted_by.add if program and program.early else wanted_by.discard)(self.params)
+        if len(self.calls) < _MOST_CALLS:
+            self.calls.append(Call(cache, cache.key, cache.count))
 
     def _reserved_for_others(self, cache: PlanCache) -> int:
         """The bytes that this call must leave for calls of other kinds.
@@ -248,7 +271,11 @@ class Scheduler:
         has_grads, holding = bool(merged.has_grads or calls), bool(merged.holding)
         key = PlanKey(self.params.sync, has_grads, holding, calls, count > 1, constraints)
         key = key._replace(reserved=merged.reserved, generating=len(coordinator.scopes) > 1)
-        choice = cache.choose(key, merged.growth, count)
+        order = Order(*merged.microbatches[4]) if merged.microbatches else Order()
+        self.order = order if merged.microbatches else self.order
+        choice = cache.choose(
+            key._replace(repeats=bool(merged.repeats)), merged.growth, count, order
+        )
         if (program := choice.program) is not None and program.id not in cache.agreed:
             if coordinator.agree(OPEN, {"what": "a new plan", "program": program.id}) is None:
                 return Choice()

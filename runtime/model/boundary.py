@@ -60,8 +60,10 @@ class Boundary:
         heads: Heads,
     ) -> Any:
         unit_call = UnitCall(iteration, params, self.name, self.weights)
-        shards = [table[name] for table, name, _ in self.slots]
+        calls = iteration.calls
+        outer = len(calls.swapped)
         for table, name, weight in self.slots:
+            calls.swapped.append([table, name, table[name]])
             table[name] = compat.pose_as_parameter(unit_call.shown[weight])
         for rnn in self.recurrent:
             compat.relist_weights(rnn)
@@ -87,8 +89,9 @@ class Boundary:
             if pushed:
                 compat.pop_saved_tensor_hooks()
             iteration.calls.stack.pop()
-            for (table, name, _), shard in zip(self.slots, shards, strict=True):
+            for table, name, shard in calls.swapped[outer:]:
                 table[name] = shard
+            del calls.swapped[outer:]
             for rnn in self.recurrent:
                 compat.relist_weights(rnn)
             unit_call.close()

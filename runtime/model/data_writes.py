@@ -13,6 +13,7 @@ of the backward, or of a forward that has none, and so before any optimizer's st
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,8 +28,8 @@ _UNTRACKED = {
     *(vars(Tensor.__base__)["data"].__get__, Tensor.data_ptr, Tensor.numpy, Tensor.__array__),
     *(Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
 }
-# The weights of the running calls, by their storage, each with its call's set of suspects.
-_watching: dict[int | None, tuple[Weight, set[Weight]]] = {}
+# The weights of the running calls, by their storage, each with its call's suspects and thread.
+_watching: dict[int | None, tuple[Weight, set[Weight], int]] = {}
 
 
 class Watched(Tensor):
@@ -67,8 +68,11 @@ def watching(shown: Mapping[Weight, Tensor]) -> Iterator[set[Weight]]:
     """Yields a set, which gets the weights that may be written to unseen during the block."""
     suspects, own = set[Weight](), dict[int | None, Tensor]()
     for weight, tensor in shown.items():
-        if type(tensor) is Tensor and (storage := compat.storage_id(tensor)) not in _watching:
-            _watching[storage], own[storage] = (weight, suspects), tensor
+        if (earlier := _watching.get(storage := compat.storage_id(tensor))) is not None:
+            if earlier[2] != threading.get_ident():  # another microbatch's call may end first
+                suspects.add(weight)
+        elif type(tensor) is Tensor:
+            _watching[storage], own[storage] = (weight, suspects, threading.get_ident()), tensor
             tensor.__class__ = Watched
     try:
         yield suspects

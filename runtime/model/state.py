@@ -162,10 +162,12 @@ class ModelState:
     ) -> Any:
         size = Size.of((args, kwargs))
         what = f"a {getattr(method, '__name__', 'forward')} of {boundary.name!r}"
-        with self.iteration(what, size) as (iteration, profile):
+        # DDP's flag, which scripts such as nanoGPT set by hand.
+        sync = self.params.sync and vars(self.model).get("require_backward_grad_sync", True)
+        with self.params.syncing(bool(sync)), self.iteration(what, size) as (iteration, profile):
             iteration.meter.start(size, profile)
             if iteration.cursor is not None:
-                iteration.cursor.next_microbatch()
+                iteration.cursor.next_group()
             output = self.call(boundary, args, kwargs, method)
             iteration.reach_loss()
             with compat.no_torch_function():
@@ -308,7 +310,7 @@ class ModelState:
 
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None:
         self.coordinator.end_suspended()
-        self.scheduler.has_stepped = True
+        self.scheduler.note_step()
         self.drop_kept_weights()
         self.params.reshard()
         if (copies := self.coordinator.copies).held:

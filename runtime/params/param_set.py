@@ -57,7 +57,7 @@ class ParamSet:
         found = (
             (group.name, group.constraints(bool(members) and all(w.is_pinned for w in members)))
             for group, members in self.groups.items()
-            if group.by_hand
+            if group.by_hand or not group.sync
         )
         return tuple(sorted(each for each in found if each[1]))
 

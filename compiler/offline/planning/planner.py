@@ -27,7 +27,13 @@ from fsdpc.compiler.offline.workloads import adapters
 from fsdpc.compiler.offline.workloads.optimizers import Update, update_of
 from fsdpc.compiler.offline.workloads.state import HOST_MEMORY, State
 from fsdpc.compiler.schedule.importer import declare, import_step, source_of
-from fsdpc.compiler.schedule.lowering import MARGIN, Lowering
+from fsdpc.compiler.schedule.lowering import (
+    MARGIN,
+    MOST_JAMMED,
+    Lowering,
+    is_faster,
+    may_gain_by_jamming,
+)
 from fsdpc.passes.analysis.levels import layer_levels
 from fsdpc.passes.ir.costs import Costs, Forecast, Link
 from fsdpc.passes.ir.formulas import evaluate
@@ -38,7 +44,7 @@ from fsdpc.passes.planner.reader import problem_of
 from fsdpc.passes.planner.tradeoff import leanest_schedule
 from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.plan import Plan
-from fsdpc.runtime.comm.headroom import outside_allocator
+from fsdpc.runtime.comm.headroom import THREAD_BYTES, outside_allocator
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 
@@ -162,9 +168,15 @@ class Planner:
     def _lower(self, job: Job) -> tuple[Lowering, Step, bool]:
         goal = "bytes" if isinstance(job.budget, int) else job.budget
         try:
-            return *Lowering(self.importer(job, goal)).within_budget(), True
+            lowering, step = Lowering(self.importer(job, goal)).within_budget()
         except MemoryBudgetError:
             return *Lowering(self.importer(job, "min")).within_budget(), False
+        plain, count = Forecast.of(step), job.microbatches
+        if job.trains and goal != "min" and may_gain_by_jamming(plain, count):
+            other, jammed = Lowering(self.importer(job, goal, jams=True)).within_budget()
+            if jammed.group > 1 and is_faster(Forecast.of(jammed).seconds, plain.seconds, count):
+                return other, jammed, True
+        return lowering, step, True
 
     def padded(self, job: Job, pads: bool = False) -> tuple[Weight, float] | None:
         """If padding adds a tenth to the weights: the worst one, and the whole factor."""
@@ -228,7 +240,9 @@ class Planner:
         ranks = job.expert_parallel if exchange.kind == ALL_TO_ALL else job.tensor_parallel
         return self.hardware.exchange(exchange, ranks, job.span)
 
-    def importer(self, job: Job, goal: str, pads: bool = False) -> Callable[[], Step]:
+    def importer(
+        self, job: Job, goal: str, pads: bool = False, jams: bool = False
+    ) -> Callable[[], Step]:
         rehearsal, weights = self.rehearsal(job), self.weights(job, pads)
         model_state, state = rehearsal.model_state, self.state(job, pads)
         trace = rehearsal.trace_with(lambda exchange: self._exchange(job, exchange)[0])
@@ -247,6 +261,9 @@ class Planner:
             optimizer_step=state.update.temporaries,
             other=state.reference,
         )
+        if jams:
+            threads = THREAD_BYTES * bool(self.hardware.device.multiprocessors)
+            costs = replace(costs, most_jammed=MOST_JAMMED, member_bytes=threads)
         if not job.trains:  # it runs beside the earlier microbatches' gradients, and keeps nothing
             gradients = state.gradients * (job.microbatches > 1)
             costs = replace(costs, microbatches=1, gradients=gradients, spare=0)

@@ -29,5 +29,7 @@ class InsertRecomputes:
                 for op, backward in backward_of(step.find(SiteOp, ops)).items()
                 if op.level
             }
+            for backward, recompute in made.items():
+                recompute.set(member=backward.attrs.get("member"))
             ops[:] = [each for op in ops for each in (made.get(op), op) if each is not None]
         step.commit()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +15,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime.comm.errors import PeerFailed
+from fsdpc.runtime.compat.nested import tensors_in
+from fsdpc.runtime.execution.meter import Meter
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.scheduler import Microbatches
+from fsdpc.runtime.model.loop.group import Group
+from fsdpc.runtime.model.loop.reach import Reach
+from fsdpc.runtime.model.loop.snapshots import SharedState
+from fsdpc.runtime.model.loop.watch import Watch
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.profiling.trace import Size
 
@@ -53,10 +61,12 @@ def accumulate(
     microbatches: Sequence[Any],
     weights: Sequence[float],
     due: int = 0,
+    code: Sequence[Any] = (),
 ) -> Tensor:
     """Adds the gradients of the weighted mean loss over all ranks to `.grad`, and returns it.
 
-    If any rank has fewer microbatches than are `due`, it raises DataEnded.
+    If any rank has fewer microbatches than are `due`, it raises DataEnded. `code` has the
+    script's functions that each microbatch runs.
     """
     peers = model_state.peers
     total: Tensor
@@ -79,8 +89,13 @@ def accumulate(
         nonlocal total
         total = torch.zeros((), dtype=torch.float32, device=peers.device)
 
+    def fresh(index: int) -> Any:
+        """A loss function may pop from its microbatch, and a cancelled one runs again."""
+        given = microbatches[index]
+        return copy.copy(given) if isinstance(given, MutableMapping) else given
+
     def run(index: int) -> None:
-        loss = _checked(loss_of(model_state.to_device(microbatches[index])))
+        loss = _checked(loss_of(model_state.to_device(fresh(index))))
         share = weights[index] / everyone.weight
         with microbatch_backward(model_state):
             total.add_(loss.detach().float() * share)
@@ -90,7 +105,7 @@ def accumulate(
 
     # A microbatch of weight zero may have a loss of NaN, as when all its labels are masked.
     skipped = {index for index, weight in enumerate(weights) if not weight}
-    run_microbatches(model_state, name, microbatches, run, skipped, own, check, begin)
+    run_microbatches(model_state, name, microbatches, run, skipped, own, check, begin, code=code)
     if not peers.alone:
         dist.all_reduce(total, group=peers.group)
     return total
@@ -106,6 +121,7 @@ def run_microbatches(
     check: Callable[[Microbatches], None] | None = None,
     begin: Callable[[], None] = lambda: None,
     may_hold: bool = False,
+    code: Sequence[Any] = (),
 ) -> None:
     """`run(index)` is one microbatch's forward, and its backward under `microbatch_backward`.
 
@@ -118,7 +134,8 @@ def run_microbatches(
     # Profile the last of the largest microbatches, because the first may compile kernels.
     largest = max(range(count), key=lambda index: (sizes[index], index), default=None)
     size = functools.reduce(Size.union, sizes, Size())
-    own = own or Microbatches(count, None, count, count)
+    orders = model_state.scheduler.orders[name]
+    own = (own or Microbatches(count, None, count, count))._replace(order=orders.allowed)
     with model_state.iteration(name, size, own, check) as (iteration, profile):
         cursor = iteration.cursor
         assert cursor is not None
@@ -126,14 +143,56 @@ def run_microbatches(
             scope = model_state.coordinator.gradients.scope
             scope.reduces_at_close = model_state.scheduler.can_hold_gradients()
         begin()
-        while (index := cursor.next_microbatch()) is not None:
-            # A rank with fewer microbatches joins the remaining collectives with no compute.
-            if index >= count or index in skipped:
-                continue
+        cache, is_jammed = iteration.choice.cache, bool(iteration.choice.key.jams)
+        is_first = profile and cache is not None and (cache.profiles_left > 0 or orders.watched < 2)
+        watch = None
+        if (is_jammed or is_first) and count and torch.is_grad_enabled():
+            by_value = is_first or not model_state.peers.streams.runs_behind
+            shared = Reach(model_state.model, code), model_state.weights, tensors_in(microbatches)
+            watch = Watch(SharedState(*shared, model_state.peers.device, by_value))
+
+        def one(index: int) -> None:
             iteration.meter.start(size, profile if index == largest else None)
             run(index)
             iteration.calls.tokens = {}
             iteration.meter.finish()
+
+        try:
+            while (group := cursor.next_group()) is not None:
+                # A rank with fewer microbatches joins the remaining collectives with no compute.
+                due = [index for index in group if index < count and index not in skipped]
+                jobs = {index - group[0]: functools.partial(one, index) for index in due}
+                if len(group) > 1 and watch is not None:
+                    with model_state.compiler.capturing():
+                        Group(iteration, jobs, watch, _flags(model_state)).run()
+                    continue
+                for job in jobs.values():
+                    with _watching(iteration.meter, watch):
+                        job()
+        finally:
+            if watch is not None:
+                orders.learn(watch.order)
+
+
+@contextlib.contextmanager
+def _watching(meter: Meter, watch: Watch | None) -> Iterator[None]:
+    """Watches one microbatch that runs in the written order."""
+    if watch is None:
+        yield
+        return
+    sites = itertools.count()
+    meter.on_site = lambda _: watch.check(False, is_first=not next(sites))
+    try:
+        yield
+    finally:
+        meter.on_site = None
+    watch.check(True)
+
+
+def _flags(model_state: ModelState) -> list[tuple[object, str]]:
+    models: Any = list(model_state.coordinator.models.values())
+    of_heads = [(each.heads, name) for each in models for name in ("suspects", "multiplied")]
+    return [*of_heads, *((each, "compiling") for each in models)]
 
 
 def reduce_held_gradients(model_state: ModelState) -> None:

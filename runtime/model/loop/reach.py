@@ -1,0 +1,193 @@
+"""Finds the state that a model's code and a loss function can reach, beside their arguments.
+
+From the model, every attribute counts. From the script's own functions, the globals, closure
+variables and attributes that their code names do. The code of the libraries below is not read.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import random
+import sys
+import threading
+import types
+from argparse import Namespace
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from fsdpc.runtime import compat
+
+# These keep no state of a model's between its layers, except on its modules.
+_LIBRARIES = {"torch", "fsdpc", "numpy", "transformers", "accelerate", "trl", "peft"}
+_LIBRARIES |= sys.stdlib_module_names - {"__main__"}
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
+_MODULE_TABLES = frozenset(vars(nn.Module()))
+_DEEPEST, _MOST_ITEMS = 8, 1000
+
+
+def _is_own(module_name: Any) -> bool:
+    return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The names that the code uses, and those of them that it only appends to, in one place."""
+    uses, appends = Counter[str](), set[str]()
+    for each, following in itertools.pairwise(dis.get_instructions(code)):
+        if isinstance(each.argval, str) and each.opname.startswith(("LOAD", "STORE", "DELETE")):
+            uses[each.argval] += 1
+            if following.argval == "append":
+                appends.add(each.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            uses.update([*_names(inner)[0]] * 2)
+    return frozenset(uses), frozenset(name for name in appends if uses[name] == 1)
+
+
+class Reach:
+    """Each table maps an object's id to the object, and to a name for it that the script knows."""
+
+    def __init__(self, model: nn.Module, functions: Iterable[Any]) -> None:
+        self.dicts: dict[int, tuple[dict[Any, Any], str]] = {}
+        self.sequences: dict[int, tuple[Any, str]] = {}  # lists, deques and sets
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        self.generators: dict[int, tuple[Any, str]] = {}
+        self.opaque: dict[int, tuple[Any, str]] = {}  # arrays, and containers too long to copy
+        self.attributes: dict[tuple[int, str], tuple[Any, str]] = {}  # single ones, by id and name
+        self.thread_local = ""
+        self.seen: dict[int, Any] = {}
+        self.names: set[str] = set()
+        self.owners: list[tuple[Any, str, int]] = []  # of which only the named attributes count
+        for self.in_model, roots in ((True, [model]), (False, functions)):
+            for root in roots:
+                self._visit(root, "model" if self.in_model else "", 0)
+            self._visit_named()
+
+    def _visit(self, value: Any, name: str, depth: int) -> None:
+        kind = type(value)
+        if kind in _SCALARS or id(value) in self.seen or depth > _DEEPEST:
+            return
+        self.seen[id(value)] = value
+        if issubclass(kind, Tensor):
+            if compat.storage_id(value) and value.grad_fn is None and not value.is_meta:
+                self.tensors[id(value)] = value, name
+        elif issubclass(kind, _GENERATORS):
+            self.generators[id(value)] = value, name
+        elif issubclass(kind, threading.local):
+            self.thread_local = name
+        elif issubclass(kind, numpy.ndarray):
+            self.opaque[id(value)] = value, name
+        elif issubclass(kind, nn.Module):
+            self._visit_module(value, name, depth)
+        else:
+            for each, its_name in self._parts(value, name, depth):
+                self._visit(each, its_name, depth + 1)
+
+    def _visit_module(self, module: nn.Module, name: str, depth: int) -> None:
+        own, buffers = vars(module), compat.buffer_table(module)
+        self.dicts.update((id(table), (table, name)) for table in (own, buffers) if table)
+        for key in own.keys() - _MODULE_TABLES:
+            self._visit(own[key], f"{name}.{key}", depth + 1)
+        for key, each in (*buffers.items(), *compat.child_table(module).items()):
+            self._visit(each, f"{name}.{key}", depth)
+        for each in (type(module), *compat.all_hooks(module)):
+            self._visit(each, "", depth)
+
+    def _parts(self, value: Any, name: str, depth: int) -> Iterator[tuple[Any, str]]:
+        kind = type(value)
+        if issubclass(kind, (dict, list, set, deque, tuple)):
+            if len(value) > _MOST_ITEMS:
+                self.opaque[id(value)] = value, name
+                return
+            if not issubclass(kind, tuple):
+                (self.dicts if issubclass(kind, dict) else self.sequences)[id(value)] = value, name
+            items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+            yield from ((each, f"{name}[{key!r:.40}]") for key, each in items)
+        elif kind is types.FunctionType:
+            yield from self._function_parts(value)
+        elif kind in (types.MethodType, staticmethod, classmethod):
+            yield value.__func__, name
+            if kind is types.MethodType and _is_own(getattr(value, "__module__", None)):
+                yield value.__self__, "self"
+        elif issubclass(kind, functools.partial):
+            yield from (
+                (each, name) for each in (value.func, *value.args, *value.keywords.values())
+            )
+        elif kind is types.ModuleType or issubclass(kind, type):
+            for each in value.__mro__ if issubclass(kind, type) else [value]:
+                if _is_own(getattr(each, "__module__", each.__name__)):
+                    self.owners.append((each, each.__name__, depth))
+                    called = (vars(each).get(key) for key in ("forward", "backward", "__call__"))
+                    yield from ((function, name) for function in called)
+        elif kind in (types.SimpleNamespace, Namespace) or _is_own(kind.__module__):
+            yield kind, name
+            self.owners.append((value, name, depth))
+            if self.in_model:
+                self.names.update(getattr(value, "__dict__", ()))
+        elif callable(value):  # a library's wrapper
+            yield getattr(value, "__dict__", {}).get("__wrapped__"), name
+
+    def _function_parts(self, function: types.FunctionType) -> Iterator[tuple[Any, str]]:
+        yield vars(function).get("__wrapped__"), ""
+        if not _is_own(function.__globals__.get("__name__")):
+            return
+        names, logs = _names(function.__code__)
+        # A loss function's own log gets its entries in the written order, and nothing reads them.
+        names = names if self.in_model else names - logs
+        self.names |= names
+        for name in names:
+            self.attributes[id(function.__globals__), name] = function.__globals__, name
+            yield function.__globals__.get(name), name
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name in names:
+                self.attributes[id(cell), "cell_contents"] = cell, name
+                yield read(cell, "cell_contents"), name
+        self.owners.append((function, function.__name__, 0))
+        yield from ((each, function.__name__) for each in function.__defaults__ or ())
+
+    def _visit_named(self) -> None:
+        """Each function that is found may name more attributes, so this repeats until none does."""
+        done = None
+        while done != (done := (len(self.owners), len(self.names))):
+            for owner, name, depth in list(self.owners):
+                held = getattr(owner, "__dict__", None) or getattr(owner, "__slots__", ())
+                if type(held) is dict and type(owner) not in (types.ModuleType, types.FunctionType):
+                    self.attributes.update(
+                        ((id(held), k), (held, f"{name}.{k}")) for k in self.names
+                    )
+                for key in self.names.intersection(held):
+                    if type(held) is not dict or (id(held), key) not in self.attributes:
+                        self.attributes[id(owner), key] = owner, f"{name}.{key}"
+                    self._visit(read(owner, key), f"{name}.{key}", depth + 1)
+
+
+ABSENT = object()
+
+
+def read(owner: Any, key: Any) -> Any:
+    """An item of a dict or an attribute of anything else, with no property or descriptor run."""
+    if isinstance(owner, dict):
+        return dict.get(owner, key, ABSENT)
+    try:
+        return vars(owner).get(key, ABSENT) if hasattr(owner, "__dict__") else getattr(owner, key)
+    except (AttributeError, ValueError):  # an empty slot or cell
+        return ABSENT
+
+
+def write(owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, dict):
+        owner.pop(key, None) if value is ABSENT else owner.__setitem__(key, value)
+    elif value is ABSENT:
+        delattr(owner, key)
+    else:
+        setattr(owner, key, value)

@@ -1,0 +1,167 @@
+"""Takes snapshots of the state that microbatches share, compares them, and puts one back."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+import random
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, starmap
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from fsdpc.runtime import compat
+from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
+from fsdpc.runtime.params.weight import Weight
+
+# The kinds of thing that may change. FIXED ones cannot be put back.
+ITEM, SEQUENCE, TENSOR, RANDOM, FIXED = "item", "sequence", "tensor", "random", "fixed"
+_MOST_COPIED_BYTES = 1 << 16
+
+
+class Key(NamedTuple):
+    kind: str
+    owner: int  # an id
+    item: Any = None
+
+
+Snapshot = dict[Key, Any]
+
+
+class SharedState:
+    """`look` returns the same snapshot until something changes, which it checks quickly."""
+
+    def __init__(
+        self,
+        reach: Reach,
+        weights: Sequence[Weight],
+        inputs: Iterable[Tensor],
+        device: torch.device,
+        by_value: bool,
+    ) -> None:
+        """Only `by_value` finds a write through `.data`, and it makes the host wait for a GPU."""
+        self.reach, self.weights, self.by_value = reach, weights, by_value
+        self.objects = {**reach.dicts, **reach.sequences, **reach.tensors, **reach.opaque}
+        self.objects |= {id(each): (each, "a microbatch's tensor") for each in inputs}
+        defaults: list[Any] = [torch.default_generator, random, numpy.random]
+        if device.type == "cuda":
+            defaults.append(torch.cuda.default_generators[device.index])
+        self.objects |= reach.generators | {id(each): (each, "") for each in defaults}
+        self.generators = [*defaults, *(each for each, _ in reach.generators.values())]
+        tensors = [each for each, _ in self.objects.values() if isinstance(each, Tensor)]
+        self.small = [each for each, _ in reach.tensors.values() if _is_small(each)]
+        copied = set(map(id, self.small))
+        self.large = [each for each in tensors if id(each) not in copied]
+        self.containers = [dict.values(each) for each, _ in reach.dicts.values()]
+        self.containers += [each for each, _ in reach.sequences.values()]
+        self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
+        self.marks, self.snapshot = self._marks(), self._take()
+
+    def _marks(self) -> tuple[list[Any], list[Any]]:
+        """Objects to compare by identity, and plain values."""
+        objects = [*chain.from_iterable(self.containers), *starmap(read, self.attributes)]
+        values = [*map(self._mark, self.small), *self._fixed().values()]
+        return objects, values + list(map(_random_state, self.generators))
+
+    def _mark(self, tensor: Tensor) -> Any:
+        if not self.by_value:
+            return compat.version(tensor)
+        raw = tensor.detach().reshape(-1).view(torch.uint8)
+        return compat.version(tensor), raw.cpu().numpy().tobytes()
+
+    def _fixed(self) -> Snapshot:
+        found = {Key(FIXED, id(each)): compat.version(each) for each in self.large}
+        for number, (each, _) in self.reach.opaque.items():
+            is_array = isinstance(each, numpy.ndarray)
+            is_small = is_array and each.nbytes <= _MOST_COPIED_BYTES
+            found[Key(FIXED, number)] = each.tobytes() if is_small else is_array or len(each)
+        with compat.no_torch_function():
+            return found | {Key(FIXED, 0): [(w.stamp(), w.loans.begun) for w in self.weights]}
+
+    def _take(self) -> Snapshot:
+        found = self._fixed()
+        for number, (table, _) in self.reach.dicts.items():
+            found.update((Key(ITEM, number, key), value) for key, value in dict.items(table))
+        found |= {Key(ITEM, id(owner), key): read(owner, key) for owner, key in self.attributes}
+        found |= {Key(SEQUENCE, n): list(each) for n, (each, _) in self.reach.sequences.items()}
+        found |= {Key(TENSOR, id(t)): (self._mark(t), t.detach().clone()) for t in self.small}
+        return found | {Key(RANDOM, id(each)): _random_state(each) for each in self.generators}
+
+    def look(self, anew: bool = False) -> Snapshot:
+        (objects, values), (old_objects, old_values) = (marks := self._marks()), self.marks
+        is_same = len(objects) == len(old_objects) and all(map(operator.is_, objects, old_objects))
+        if anew or not (is_same and values == old_values):
+            self.marks, self.snapshot = marks, self._take()
+        return self.snapshot
+
+    def changes(self, old: Snapshot, new: Snapshot) -> list[Key]:
+        if old is new:
+            return []
+        keys = [*old, *(key for key in new if key not in old)]
+        return [k for k in keys if not _is_same(k.kind, old.get(k, ABSENT), new.get(k, ABSENT))]
+
+    def put(self, snapshot: Snapshot, keys: Collection[Key]) -> None:
+        """Gives these things the values that they had in `snapshot`."""
+        for key in keys:
+            owner, value = self._named(key)[0], snapshot.get(key, ABSENT)
+            if key.kind == ITEM:
+                write(owner, key.item, value)
+            elif key.kind == SEQUENCE:
+                owner.clear()
+                (owner.update if isinstance(owner, set) else owner.extend)(value)
+            elif key.kind == TENSOR:
+                owner.data.copy_(value[1])
+                compat.set_version(owner, value[0][0] if self.by_value else value[0])
+            elif key.kind == RANDOM:
+                _set_random_state(owner, value)
+        if keys:
+            self.marks = self._marks()
+            self.snapshot = self.snapshot | {key: snapshot.get(key, ABSENT) for key in keys}
+
+    def _named(self, key: Key) -> tuple[Any, str]:
+        if (found := self.reach.attributes.get((key.owner, key.item))) is not None:
+            return found
+        owner, name = self.objects.get(key.owner, (None, "a parameter"))
+        return owner, f"{name}.{key.item}" if key.kind == ITEM else name
+
+    def describe(self, key: Key) -> str:
+        return "draws random numbers" if key.kind == RANDOM else f"changes {self._named(key)[1]}"
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.nbytes <= _MOST_COPIED_BYTES and tensor.is_contiguous()
+
+
+def _is_same(kind: str, old: Any, new: Any) -> bool:
+    if old is new or kind == ITEM:
+        return old is new or type(old) is type(new) in (int, float, str) and old == new
+    if kind == SEQUENCE:
+        return len(old) == len(new) and all(map(operator.is_, old, new))
+    return old[0] == new[0] if kind == TENSOR else old == new
+
+
+def _random_state(generator: Any) -> Any:
+    """A value that can be compared, and that `_set_random_state` takes."""
+    if isinstance(generator, torch.Generator):
+        with compat.no_dispatch_at_all():
+            return compat.host_bytes(generator.get_state())
+    if isinstance(generator, numpy.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    kind, words, *rest = generator.get_state()
+    return kind, words.tobytes(), *rest
+
+
+def _set_random_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state((state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:]))

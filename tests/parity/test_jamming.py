@@ -1,0 +1,379 @@
+"""Jammed microbatches give what the written order gives, and the script cannot tell."""
+
+import contextlib
+import copy
+import random
+import statistics
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+import fsdpc
+from fsdpc.runtime.model.loop.balance import deal
+from tests.support import models
+from tests.support.jamming import slow_link
+from tests.support.oracle import Pair, shard, traffic
+from tests.support.ranks import DEVICE
+
+COUNT = 4
+
+
+class Loop:
+    """Trains with `forward_backward`, beside an oracle that runs each rank's loop as written."""
+
+    def __init__(self, build, loss=None, balance=False, **options):
+        self.pair = pair = Pair(build, **options)
+        self.loss = loss or pair.loss
+        self.step = fsdpc.forward_backward(pair.model, self.loss, balance=balance)
+        self.copies = [copy.deepcopy(pair.oracle) for _ in range(pair.size)]  # for their buffers
+
+    def train(self, steps=4, counts=(COUNT,) * 4):
+        pair = self.pair
+        for _ in range(steps):
+            seeds = [[pair.seed(r) + 10 * i for i in range(counts[r])] for r in range(pair.size)]
+            torch.manual_seed(pair.steps)
+            with traffic() as self.seen:
+                found = self.step(seeds[pair.rank])
+            drawn, expected, total = torch.get_rng_state(), 0, sum(map(len, seeds))
+            for rank, twin in enumerate(self.copies):
+                twin.load_state_dict(dict(pair.oracle.named_parameters()), strict=False)
+                torch.manual_seed(pair.steps)
+                for seed in seeds[rank]:
+                    (loss := self.loss(twin, seed) / total).backward()
+                    expected += loss.item()
+                assert rank != pair.rank or torch.equal(drawn, torch.get_rng_state())
+                for own, summed in zip(twin.parameters(), pair.oracle.parameters(), strict=True):
+                    if own.grad is not None:
+                        summed.grad = own.grad + (0 if summed.grad is None else summed.grad)
+                twin.zero_grad()
+            assert found.item() == pytest.approx(expected, rel=1e-4)
+            pair.step()
+        pair.check()
+        buffers = (each.buffers() for each in (pair.model, self.copies[pair.rank]))
+        torch.testing.assert_close(*map(list, buffers))
+        return self
+
+    @property
+    def wire(self):
+        return self.seen.wire(self.pair.model_state)
+
+    @property
+    def text(self):
+        return str(fsdpc.explain(self.pair.model))
+
+
+def square_loss(model, seed):
+    return model(models.rows(seed, 2, 64)).square().mean() / 10
+
+
+def deep(block=models.Block, net=models.Net):
+    return lambda: (net(block, 8, 64, 400), square_loss)
+
+
+def jam_llama(kind):
+    def build():
+        model, _ = models.llama(6, hidden_size=128, intermediate_size=512)
+        if kind == "checkpointing":
+            model.gradient_checkpointing_enable()
+        if kind == "reentrant":
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+        if kind == "frozen":
+            for name, param in model.named_parameters():
+                param.requires_grad_("q_proj" in name)
+        return model, ragged
+
+    def ragged(model, seed):
+        ids = models.tokens(seed, 1, 4 + seed // 10 % 4 * (kind == "ragged"))
+        return model(input_ids=ids, labels=ids, output_hidden_states=kind == "ragged").loss
+
+    options = {}
+    if kind == "hsdp":
+        options["mesh"] = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
+    if kind == "offload":
+        options["offload_policy"] = fsdpc.CPUOffloadPolicy(pin_memory=False)
+    with slow_link(room={"frozen": 0.3, "hsdp": 0.9}.get(kind, 0.5)):
+        loop = Loop(build, **options).train(5)
+    assert "groups of 4" in loop.text and "backward alone" not in loop.text, loop.text
+    assert not loop.seen.requests and loop.wire < 3.05 + (kind == "hsdp")
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", "checkpointing", "reentrant", "frozen", "ragged", "offload", "hsdp"]
+)
+def test_a_llama_is_gathered_twice_and_reduced_once(ranks, kind):
+    ranks(4 if kind == "hsdp" else 2).run(jam_llama, kind)
+
+
+@pytest.mark.parametrize("kind", ["plain", "offload"])
+def test_on_the_simulator(ranks, kind):
+    ranks(2, "sim").run(jam_llama, kind)
+
+
+def change_counts(most):
+    with slow_link(most):
+        loop = Loop(deep()).train(counts=(6, 6))
+        plans = len(loop.pair.model_state.scheduler.latest.plans)
+        assert f"groups of {min(most, 6)}" in loop.text
+        for counts in [(5, 5), (6, 2), (0, 5), (4, 6)]:
+            assert not loop.train(1, counts).seen.requests
+    assert len(loop.pair.model_state.scheduler.latest.plans) <= plans
+
+
+@pytest.mark.parametrize("most", [16, 3, 2])
+def test_short_groups_and_unequal_counts(ranks, most):
+    ranks(2).run(change_counts, most)
+
+
+SHARED = {}
+
+
+class Stateful(models.Block):
+    """Passes values to later layers, in the way that `how` names."""
+
+    how, early = "", True
+
+    def __init__(self, width, hidden):
+        super().__init__(width, hidden)
+        self.register_buffer("scale", torch.ones(width))
+        self.box = []
+
+    def forward(self, x):
+        how = self.how if self.early or x[0, 0] > 0 else ""
+        if how == "global":
+            x, SHARED["value"] = x + 0.1 * SHARED.get("value", 0), x.detach()
+        elif how == "attribute":
+            self.extra = x.square().mean()
+        elif how == "buffer":
+            self.scale.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
+            x = x * self.scale
+        elif how == "data":
+            self.scale.data.mul_(0.9)
+            x = x * self.scale
+        elif how == "dropout":
+            x = nn.functional.dropout(x, 0.3)
+        elif how == "list":
+            x = x + 0.1 * sum(self.box)
+            self.box[:] = [x.detach().mean()]
+        return super().forward(x)
+
+
+def stateful_loss(model, seed):
+    SHARED.clear()
+    for block in model.blocks:
+        block.extra = 0
+    return square_loss(model, seed) + sum(each.extra for each in model.blocks)
+
+
+def share_state(how, kernels):
+    with slow_link(), mock.patch.object(Stateful, "how", how):
+        loss = stateful_loss if how in ("global", "attribute") else None
+        loop = Loop(deep(Stateful), loss, kernels=kernels).train()
+    assert "backward alone" in loop.text and not loop.seen.requests
+    assert loop.wire < COUNT + 2.1
+
+
+WAYS = ["global", "attribute", "buffer", "data", "dropout", "list"]
+
+
+@pytest.mark.parametrize("kernels", [None, "eager"])
+@pytest.mark.parametrize("how", WAYS)
+def test_forwards_that_share_state_run_whole(ranks, how, kernels):
+    ranks(2).run(share_state, how, kernels)
+
+
+def share_state_late(how, early):
+    def loss(model, seed):
+        if Stateful.how == "global":
+            SHARED.pop("value", None)
+        return square_loss(model, seed) + (how == "attribute") * sum(
+            vars(each).pop("extra", 0) for each in model.blocks
+        )
+
+    with slow_link():
+        loop = Loop(deep(Stateful), loss, kernels=None).train()
+        assert "groups of 4" in loop.text and "backward alone" not in loop.text
+        with mock.patch.multiple(Stateful, how=how, early=early):
+            assert "backward alone" in loop.train(1).train(2).text
+
+
+@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize("how", WAYS)
+def test_a_wrong_guess_costs_no_wrong_step(ranks, how, early):
+    ranks(2, "cpu").run(share_state_late, how, early)
+
+
+class Recomputes(models.Net):
+    def forward(self, x):
+        self.shift = x.mean()
+        for block in self.blocks:
+            x = checkpoint(lambda x, block=block: block(x + self.shift), x, use_reentrant=False)
+        return self.head(x)
+
+
+def recompute_from_state():
+    with slow_link():
+        loop = Loop(deep(net=Recomputes), kernels=None).train()
+    assert "backward alone layer by layer, in groups of 4: forward changes model.shift" in loop.text
+
+
+def test_a_backward_sees_the_state_of_its_own_forward(ranks):
+    ranks(2).run(recompute_from_state)
+
+
+def log_draw_and_talk():
+    log = []
+
+    def loss(model, seed):
+        output = model(models.rows(seed, 2, 64) + torch.randn(64).to(DEVICE))
+        if model is loop.pair.model:
+            dist.all_reduce(total := torch.tensor(seed, device=DEVICE))
+            log.append(total.item())
+        return output.square().mean()
+
+    loop = None
+    with slow_link():
+        loop = Loop(deep(), loss, kernels=None)
+        loop.train()
+    assert "groups of 4" in loop.text and "backward alone" not in loop.text
+    assert log == [200 * step + 20 * index + 1 for step in range(4) for index in range(COUNT)]
+
+
+def test_draws_logs_and_collectives_keep_their_order(ranks):
+    ranks(2).run(log_draw_and_talk)
+
+
+def hook_backward_late():
+    order = []
+
+    def note(module, *_):
+        order.append(module)
+
+    with slow_link():
+        loop = Loop(deep(), kernels=None).train()
+        loop.pair.model.blocks[3].register_full_backward_hook(note)
+        loop.train(1).train(1)
+    assert len(order) == 2 * COUNT and "backward changes order" in loop.text
+
+
+def test_a_backward_that_changes_state_ends_the_jamming(ranks):
+    ranks(2).run(hook_backward_late)
+
+
+def fail(where):
+    def loss(model, seed):
+        value = square_loss(model, seed)
+        if seed in failing and where == "loss":
+            raise KeyError(seed)
+        if seed in failing:
+            value.register_hook(lambda _: {}[seed])
+        return value
+
+    failing = ()
+    with slow_link():
+        loop = Loop(deep(), loss, kernels=None).train()
+        failing = (11, 21)
+        with pytest.raises((KeyError, RuntimeError), match="11"):
+            loop.step([loop.pair.rank + 10 * index for index in range(COUNT)])
+        failing = ()
+        loop.pair.zero_grad()
+        assert "groups of 4" in loop.train(2).text
+
+
+@pytest.mark.parametrize("where", ["loss", "backward"])
+def test_the_first_error_is_raised_and_the_next_step_is_right(ranks, where):
+    ranks(2).run(fail, where)
+
+
+def autocast_outside():
+    seen = []
+
+    def loss(model, seed):
+        seen.append((output := model(models.rows(seed, 2, 64))).dtype)
+        return output.float().square().mean()
+
+    with slow_link(), torch.autocast(DEVICE, torch.bfloat16):
+        model = shard(deep()()[0], kernels=None)
+        for _ in range(4):
+            fsdpc.forward_backward(model, loss)(range(COUNT))
+    assert set(seen) == {torch.bfloat16} and "groups of 4" in str(fsdpc.explain(model))
+
+
+def test_members_inherit_autocast(ranks):
+    ranks(2).run(autocast_outside)
+
+
+def loop_by_hand(idiom):
+    pair = Pair(deep(), kernels=None)
+
+    def body(model, seed):
+        for index in range(8):
+            is_last, context = index == 7 or model is pair.oracle, contextlib.nullcontext()
+            if idiom == "no_sync" and not is_last:
+                context = model.no_sync()
+            elif idiom == "setter" and model is pair.model:
+                model.set_requires_gradient_sync(is_last)
+            elif idiom == "flag":
+                model.require_backward_grad_sync = is_last
+            with context:
+                (pair.loss(model, seed + 10 * index) / 8).backward()
+
+    with slow_link(room=None):
+        pair.train(body, steps=4)
+        with traffic() as seen:
+            pair.train(body, steps=1)
+    assert seen.wire(pair.model_state) == pytest.approx(2 if idiom else 9)
+    assert fsdpc.explain(pair.model).wire_bytes == pytest.approx(seen.bytes, rel=0.01)
+    assert "Forecast for 8 microbatches" in str(fsdpc.explain(pair.model))
+
+
+@pytest.mark.parametrize("idiom", ["", "no_sync", "setter", "flag"])
+def test_a_loop_by_hand_keeps_the_weights_until_they_change(ranks, idiom):
+    ranks(2).run(loop_by_hand, idiom)
+
+
+def test_dealing_evens_out_lognormal_lengths():
+    ratios = []
+    for chance in map(random.Random, range(20)):
+        sizes = {rank: [chance.lognormvariate(0, 0.7) for _ in range(8)] for rank in range(8)}
+        hands = deal(sizes)
+        assert sorted(p for hand in hands.values() for p in hand) == [
+            (rank, at) for rank in range(8) for at in range(8)
+        ]
+        work = [sum(sizes[rank][at] for rank, at in hand) for hand in hands.values()]
+        assert set(map(len, hands.values())) == {8}
+        ordered = sorted(size for each in sizes.values() for size in each)
+        least = max(statistics.fmean(work), ordered[-1] + sum(ordered[:7]))
+        assert max(work) < 1.02 * least
+        ratios.append(max(work) / statistics.fmean(work))
+    assert statistics.fmean(ratios) < 1.05
+
+
+def balanced():
+    pair, work = Pair(models.mlp, kernels=None), []
+
+    def batches(rank):
+        lengths = [3, 2, 4] if rank else [20, 30, 25]
+        return [{"x": models.rows(n, n), "name": "a", "scale": [n % 3 + 1]} for n in lengths]
+
+    def loss(model, batch):
+        work.append(len(batch["x"]))
+        return model(batch["x"]).square().mean() * batch["scale"][0]
+
+    step = fsdpc.forward_backward(pair.model, loss, balance=True)
+    step(batches(pair.rank), weights=lambda batch: len(batch["x"]))
+    own, everything = sum(work), [each for rank in range(2) for each in batches(rank)]
+    (sum(loss(pair.oracle, each) * len(each["x"]) for each in everything) / 84).backward()
+    pair.step()
+    pair.check()
+    with pytest.raises(ValueError, match="a microbatch holds a range"):
+        step([range(3)] if pair.rank else batches(0))
+    return own
+
+
+def test_balance_keeps_the_gradient(ranks):
+    assert sorted(ranks(2).run(balanced)) == [37, 47]
