@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fsdpc.passes.ir.costs import Costs, Forecast
 from fsdpc.passes.ir.formulas import evaluate
@@ -24,12 +25,29 @@ _LEAST_GAIN = 1.03  # a jammed loop must be this much faster, since it also cost
 Stage = tuple[str, str]  # "import" or a pass's name, and the module's text after it
 
 
-def may_gain_by_jamming(forecast: Forecast, count: int) -> bool:
-    return count > 1 and is_faster(forecast.compute_seconds, forecast.seconds, count)
+class Price(NamedTuple):
+    """What a plan costs in seconds, with the compute that its collectives take away."""
 
+    forecast: Forecast
+    lost_seconds_per_byte: float  # on the wire
+    group: int
 
-def is_faster(seconds: str, than: str, count: int) -> bool:
-    return _LEAST_GAIN * evaluate(seconds, M=count) < evaluate(than, M=count)
+    @classmethod
+    def of(cls, step: Step) -> Price:
+        costs = Costs.of(step)
+        lost = costs.lost_seconds_per_byte / max(costs.ranks - 1, 1)
+        return cls(Forecast.of(step), lost, step.group)
+
+    def at(self, count: int) -> float:
+        lost = self.lost_seconds_per_byte * evaluate(self.forecast.wire, M=count)
+        return evaluate(self.forecast.seconds, M=count) + lost
+
+    def may_gain_by_jamming(self, count: int) -> bool:
+        least = evaluate(self.forecast.compute_seconds, M=count)
+        return count > 1 and _LEAST_GAIN * least < self.at(count)
+
+    def beats(self, plain: Price, count: int) -> bool:
+        return self.group > 1 and _LEAST_GAIN * self.at(count) < plain.at(count)
 
 
 @dataclass(frozen=True)

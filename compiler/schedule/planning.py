@@ -16,14 +16,7 @@ from fsdpc.compiler.capture.frames import Capture
 from fsdpc.compiler.options import Options
 from fsdpc.compiler.schedule import emitter
 from fsdpc.compiler.schedule.importer import declare, declare_codes, import_step, source_of
-from fsdpc.compiler.schedule.lowering import (
-    MARGIN,
-    MOST_JAMMED,
-    Lowering,
-    Stage,
-    is_faster,
-    may_gain_by_jamming,
-)
+from fsdpc.compiler.schedule.lowering import MARGIN, MOST_JAMMED, Lowering, Price, Stage
 from fsdpc.passes.analysis.levels import LayerLevel, layer_levels
 from fsdpc.passes.analysis.links import LinkUse, link_uses
 from fsdpc.passes.analysis.memory import UNCHANGED, WEIGHTS
@@ -68,8 +61,13 @@ class Compiled:
     levels: list[LayerLevel]
     links: list[LinkUse]
     off: dict[str, str]  # why it does without each speed-up that it lacks
-    reusable: int = 0  # bytes; see Note [Buffer reuse]
-    group: int = 1  # see Note [Jamming]
+    reusable: int  # bytes; see Note [Buffer reuse]
+    price: Price
+
+    @property
+    def group(self) -> int:
+        """See Note [Jamming]."""
+        return self.price.group
 
 
 class CompiledPlan:
@@ -88,12 +86,11 @@ class CompiledPlan:
         return self.select(count).program
 
     def may_gain_by_jamming(self, count: int) -> bool:
-        return not self.is_leanest and may_gain_by_jamming(self.select(count).forecast, count)
+        return not self.is_leanest and self.select(count).price.may_gain_by_jamming(count)
 
     def beats(self, other: RunnablePlan, count: int) -> bool:
         assert isinstance(other, CompiledPlan)
-        own, theirs = self.select(count), other.select(count)
-        return own.group > 1 and is_faster(own.forecast.seconds, theirs.forecast.seconds, count)
+        return self.select(count).price.beats(other.select(count).price, count)
 
     def fits(self, growth: float = 1.0, copies: int = 1) -> bool:
         return self.room(growth, copies) >= 0
@@ -202,7 +199,8 @@ class StepCompiler:
         asked = costs.goal
         if key.generating:
             costs = replace(costs, spare=_half_of_room(baseline, costs.budget))
-        if key.reserved:  # an upper bound only, so exceeding the budget must not raise
+        # Exceeding the budget must not raise: `reserved` is only a bound, and jamming is optional.
+        if key.reserved or key.jams:
             goal = "auto" if asked == "bytes" else asked
             costs = replace(costs, other=costs.other + key.reserved, goal=goal)
         counts: Sequence[int] = _PLANNED_COUNTS if key.looped else (1,)
@@ -308,7 +306,7 @@ class StepCompiler:
         levels, links = layer_levels(step), link_uses(step)
         reusable, off = self._reusable(step), step.get(OFF)
         described = _decisions(step), lowering, levels, links, off
-        return Compiled(program, forecast, *described, reusable, step.group)
+        return Compiled(program, forecast, *described, reusable, Price.of(step))
 
     def _reusable(self, step: Step) -> int:
         """The bytes that the buffer pool may hold without raising the step's peak.

@@ -12,6 +12,7 @@ They also serve a profiled step, and a call under the script's own checkpoint.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.calls.products import Finder, running
 from fsdpc.runtime.calls.saved import Note, has_foreign_hooks, place_of
 from fsdpc.runtime.calls.second_order import Rerun
-from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
+from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall, after_node
 from fsdpc.runtime.params.weight import Weight
 
 
@@ -139,14 +140,16 @@ class LayerCall:
         with running(finder), compat.no_autocast():
             return list(backward(values))
 
-    def hand_over(self, gradients: list[Any]) -> None:
+    def hand_over(self, gradients: list[Any], node: Any) -> None:
         """Deposits the weights' `gradients`, and starts the collectives that follow."""
         found = {}
         for at, weight in self.weights.items():
             found[weight], gradients[at] = gradients[at], None
         iteration = self.call.deposit(list(map(found.get, self.call.trainable)))
         found.clear()  # a gradient that was added to an earlier one is spent
-        iteration.move_on(self.call.label, self.call.trainable)
+        move_on = functools.partial(iteration.move_on, self.call.label, self.call.trainable)
+        # A member of a group waits there, and autograd keeps a node's inputs until it returns.
+        after_node(node, move_on) if iteration.cursor and iteration.cursor.turns else move_on()
 
     def find_weight(self, edge: int) -> tuple[UnitCall, Weight]:
         return self.call, self.weights[self.binding.tensors[edge]]
@@ -176,7 +179,7 @@ class _Layer(torch.autograd.Function):
                 [*tangents.values()], None if selective else layer.find_weight
             )
         if trains:
-            layer.hand_over(gradients)
+            layer.hand_over(gradients, ctx)
         return None, None, None, *(gradients[at] for at in binding.activations)
 
 

@@ -72,7 +72,7 @@ class UnitCall:
 
     def _attach(self, token: Tensor | None, recomputing: bool) -> None:
         token = _token(self.iteration, self.params, recomputing) if token is None else token
-        # The copy or view gives the layer a second node, for `_after_node`.
+        # The copy or view gives the layer a second node, for `after_node`.
         device = self.iteration.coordinator.peers.device
         self.token = token.to(device, copy=True) if recomputing else token.view(0)
         self.shown.update(zip(self.trainable, _Attach.apply(self.token, self), strict=True))
@@ -336,7 +336,7 @@ class _Attach(torch.autograd.Function):
         iteration = call.deposit(list(map(local, call.trainable, grads)))
         move_on = functools.partial(iteration.move_on, call.label, call.trainable)
         if adds:  # autograd keeps the spent gradients until this node returns
-            _after_node(ctx, move_on)
+            after_node(ctx, move_on)
         else:
             move_on()
         return None, None
@@ -363,7 +363,7 @@ def _local_gradient(
     return weight.layout.plain_gradient(gradient)
 
 
-def _after_node(node: Any, action: Callable[[], None]) -> None:
+def after_node(node: Any, action: Callable[[], None]) -> None:
     @compat.untraced
     def once(_: Any) -> None:
         handle.remove()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fsdpc.runtime import compat
 from fsdpc.runtime.comm import headroom
 from fsdpc.runtime.comm.buffers import Buffers
 from fsdpc.runtime.comm.startup import world
@@ -78,6 +79,11 @@ class Platform:
     def thread_bytes(self) -> int:
         """What another thread that computes takes of the budget."""
         return headroom.THREAD_BYTES * (self.device.type == "cuda")
+
+    def pause_thread(self) -> None:
+        """A thread that stops computing gives back what it can of its workspaces."""
+        if self.device.type == "cpu":
+            compat.blas_cache_releaser()()
 
     def lend_to_stream(self, tensor: Tensor) -> None:
         """Delays the reuse of `tensor`'s memory until the current stream has finished with it."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -77,8 +80,8 @@ def compile_kernels(
         return make_boxed_func(half.forward)
 
     primals: list[Node] = []
-
     made: list[tuple[Any, Halves]] = []  # with AOTAutograd's metadata
+    count = len(inputs)  # the functions below last, and must not keep unsharded weights alive
 
     def around(forward: TrainingForward) -> Boxed:
         primals[:] = forward.module.graph.find_nodes(op="placeholder")
@@ -86,7 +89,7 @@ def compile_kernels(
         assert about is not None
         halves = Halves(around_forward(forward), [e.requires_grad for e in about.output_info])
         made.append((about, halves))
-        if _needs_no_wrappers(about, primals, len(inputs)):
+        if _needs_no_wrappers(about, primals, count):
             on_halves(halves)
         return halves.forward
 
@@ -264,3 +267,12 @@ def _later(inductor: dict[str, Any], kwargs: dict[str, Any]) -> Callable[[GraphM
             return compile_fx.compile_fx_inner(module, inputs, **settings)
 
     return compile_slice
+
+
+@functools.cache
+def blas_cache_releaser() -> Callable[[], object]:
+    """Returns a function that frees the buffers which MKL keeps for the calling thread."""
+    if not torch.backends.mkl.is_available():
+        return lambda: None
+    library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+    return library.mkl_serv_thread_free_buffers

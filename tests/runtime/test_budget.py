@@ -393,3 +393,25 @@ def one_batch_is_too_large(first):
 @pytest.mark.parametrize("first", [True, False])
 def test_a_batch_that_is_too_large_is_refused_and_small_ones_train(ranks, first):
     ranks(2).run(one_batch_is_too_large, first)
+
+
+def whole_weights_left(kernels):
+    def alive():
+        gc.collect()
+        return sum(
+            type(each) is torch.Tensor and each.shape == (88, 24) for each in gc.get_objects()
+        )
+
+    before, model = (
+        alive(),
+        shard(models.Net(models.Block, 2, 24, 88), kernels, memory_budget="min"),
+    )
+    for seed in range(3):
+        model(models.rows(seed, 4, 24)).sum().backward()
+    model.zero_grad()
+    return alive() - before
+
+
+@pytest.mark.parametrize("kernels", ["eager", "inductor"])
+def test_compiling_keeps_none_of_its_example_inputs(ranks, kernels):
+    assert set(ranks(2).run(whole_weights_left, kernels)) == {0}

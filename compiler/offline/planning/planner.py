@@ -31,8 +31,7 @@ from fsdpc.compiler.schedule.lowering import (
     MARGIN,
     MOST_JAMMED,
     Lowering,
-    is_faster,
-    may_gain_by_jamming,
+    Price,
 )
 from fsdpc.passes.analysis.levels import layer_levels
 from fsdpc.passes.ir.costs import Costs, Forecast, Link
@@ -171,10 +170,11 @@ class Planner:
             lowering, step = Lowering(self.importer(job, goal)).within_budget()
         except MemoryBudgetError:
             return *Lowering(self.importer(job, "min")).within_budget(), False
-        plain, count = Forecast.of(step), job.microbatches
-        if job.trains and goal != "min" and may_gain_by_jamming(plain, count):
-            other, jammed = Lowering(self.importer(job, goal, jams=True)).within_budget()
-            if jammed.group > 1 and is_faster(Forecast.of(jammed).seconds, plain.seconds, count):
+        plain, count = Price.of(step), job.microbatches
+        if job.trains and goal != "min" and plain.may_gain_by_jamming(count):
+            other, jammed = Lowering(self.importer(job, "auto", jams=True)).within_budget()
+            price = Price.of(jammed)
+            if price.beats(plain, count) and price.forecast.peak <= price.forecast.budget:
                 return other, jammed, True
         return lowering, step, True
 

@@ -136,6 +136,7 @@ class Group:
                 self._fail(own, error)
 
     def _hand_over(self, own: _Member, due: _Member) -> None:
+        self.iteration.coordinator.peers.platform.pause_thread()
         own.own = [getattr(*each) for each in self.swapped]
         self.iteration.calls.suspend()
         self.state.put(own.hidden, own.hidden)
