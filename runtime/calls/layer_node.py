@@ -12,7 +12,6 @@ They also serve a profiled step, and a call under the script's own checkpoint.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.calls.products import Finder, running
 from fsdpc.runtime.calls.saved import Note, has_foreign_hooks, place_of
 from fsdpc.runtime.calls.second_order import Rerun
-from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall, after_node
+from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
 from fsdpc.runtime.params.weight import Weight
 
 
@@ -147,9 +146,7 @@ class LayerCall:
             found[weight], gradients[at] = gradients[at], None
         iteration = self.call.deposit(list(map(found.get, self.call.trainable)))
         found.clear()  # a gradient that was added to an earlier one is spent
-        move_on = functools.partial(iteration.move_on, self.call.label, self.call.trainable)
-        # A member of a group waits there, and autograd keeps a node's inputs until it returns.
-        after_node(node, move_on) if iteration.cursor and iteration.cursor.turns else move_on()
+        self.call.move_on(iteration, node)
 
     def find_weight(self, edge: int) -> tuple[UnitCall, Weight]:
         return self.call, self.weights[self.binding.tensors[edge]]

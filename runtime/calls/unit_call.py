@@ -72,7 +72,7 @@ class UnitCall:
 
     def _attach(self, token: Tensor | None, recomputing: bool) -> None:
         token = _token(self.iteration, self.params, recomputing) if token is None else token
-        # The copy or view gives the layer a second node, for `after_node`.
+        # The copy or view gives the layer a second node, for `_after_node`.
         device = self.iteration.coordinator.peers.device
         self.token = token.to(device, copy=True) if recomputing else token.view(0)
         self.shown.update(zip(self.trainable, _Attach.apply(self.token, self), strict=True))
@@ -118,6 +118,18 @@ class UnitCall:
             )
         iteration.deposit(self.label, self.trainable, gradients)
         return iteration
+
+    def move_on(self, iteration: Iteration, node: Any, holds_spent: bool = False) -> None:
+        """Starts the collectives that follow `deposit`, from inside the autograd `node`.
+
+        Autograd keeps a node's incoming gradients until it returns. So this waits for that if they
+        are spent, or if the microbatch will pause here for the others in its group.
+        """
+        move_on = functools.partial(iteration.move_on, self.label, self.trainable)
+        if holds_spent or (iteration.cursor and iteration.cursor.turns):
+            _after_node(node, move_on)
+        else:
+            move_on()
 
     def read_again(self) -> dict[Weight, Copy]:
         """Returns the unsharded weights that this call saved for backward, fetched again."""
@@ -334,11 +346,7 @@ class _Attach(torch.autograd.Function):
         adds = any(weight.gradient.local is not None for weight in call.trainable)
         local = functools.partial(_local_gradient, call.hooks)
         iteration = call.deposit(list(map(local, call.trainable, grads)))
-        move_on = functools.partial(iteration.move_on, call.label, call.trainable)
-        if adds:  # autograd keeps the spent gradients until this node returns
-            after_node(ctx, move_on)
-        else:
-            move_on()
+        call.move_on(iteration, ctx, adds)
         return None, None
 
 
@@ -363,7 +371,7 @@ def _local_gradient(
     return weight.layout.plain_gradient(gradient)
 
 
-def after_node(node: Any, action: Callable[[], None]) -> None:
+def _after_node(node: Any, action: Callable[[], None]) -> None:
     @compat.untraced
     def once(_: Any) -> None:
         handle.remove()

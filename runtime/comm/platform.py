@@ -83,7 +83,7 @@ class Platform:
     def pause_thread(self) -> None:
         """A thread that stops computing gives back what it can of its workspaces."""
         if self.device.type == "cpu":
-            compat.blas_cache_releaser()()
+            compat.release_blas_buffers()
 
     def lend_to_stream(self, tensor: Tensor) -> None:
         """Delays the reuse of `tensor`'s memory until the current stream has finished with it."""

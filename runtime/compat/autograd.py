@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +16,7 @@ from torch import Tensor
 from fsdpc.runtime.compat.tensors import no_dispatch_modes
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+_THREAD_STATE_WORDS = 1024  # of 16 bytes; several times the size of the class
 
 
 def in_backward() -> bool:
@@ -117,6 +122,8 @@ def these_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Returns a context in which another thread has this one's modes and saved-tensor hooks."""
     from torch.utils import _python_dispatch
 
+    if torch.autograd._profiler_enabled():
+        return functools.partial(_with_thread_state, _thread_state())
     hooks, functions = saved_tensor_hooks(), torch.overrides._get_current_function_mode_stack()
     dispatchers = _python_dispatch._get_current_dispatch_mode_stack()
 
@@ -135,3 +142,35 @@ def these_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
             yield
 
     return inherit
+
+
+def _thread_state() -> Any:
+    """An `at::ThreadLocalState`, which is how autograd's own threads join a profiler.
+
+    torch exports no destructor for it, so what it refers to is never freed.
+    """
+    state = (ctypes.c_longdouble * _THREAD_STATE_WORDS)()
+    _library()._ZN2at16ThreadLocalStateC1Ev(state)
+    return state
+
+
+@contextlib.contextmanager
+def _with_thread_state(state: Any) -> Iterator[None]:
+    own, put = _thread_state(), _library()._ZN2at16ThreadLocalState19setThreadLocalStateERKS0_
+    put(state)
+    try:
+        yield
+    finally:
+        put(own)
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return ctypes.PyDLL(str(Path(torch.__file__).with_name("lib") / f"libtorch_cpu.{suffix}"))
+
+
+def release_blas_buffers() -> None:
+    """Frees the buffers that MKL keeps for this thread."""
+    if torch.backends.mkl.is_available():
+        _library().mkl_serv_thread_free_buffers()

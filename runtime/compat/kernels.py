@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -267,12 +264,3 @@ def _later(inductor: dict[str, Any], kwargs: dict[str, Any]) -> Callable[[GraphM
             return compile_fx.compile_fx_inner(module, inputs, **settings)
 
     return compile_slice
-
-
-@functools.cache
-def blas_cache_releaser() -> Callable[[], object]:
-    """Returns a function that frees the buffers which MKL keeps for the calling thread."""
-    if not torch.backends.mkl.is_available():
-        return lambda: None
-    library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-    return library.mkl_serv_thread_free_buffers

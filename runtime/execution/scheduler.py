@@ -88,6 +88,7 @@ class Scheduler:
         # The training calls since the latest optimizer step, and those that led to that step.
         self.calls: deque[Call] = deque()
         self.last_step: deque[Call] = deque()
+        self.repeats = False  # the script makes several such calls for each step
         self.orders: defaultdict[str, Orders] = defaultdict(Orders)  # by the kind of step
         self.unbalanced = ""  # why a trainer's latest microbatches were not dealt
         self.order = Order()  # that the ranks allowed in the latest accumulation step
@@ -112,6 +113,8 @@ class Scheduler:
 
     def note_step(self) -> None:
         if self.calls:
+            # One step that a loss scaler skipped is no sign of accumulation.
+            self.repeats = len(self.calls) > 1 and len(self.last_step) != 1
             self.calls, self.last_step = deque(), self.calls
 
     def first_plan(self) -> tuple[Program, int] | None:
@@ -156,7 +159,7 @@ class Scheduler:
         holding = any(weight.model == params.id for weight in coordinator.gradients.pending)
         waiting, settings = at_loss(params, coordinator), with_retained(params.constraints(), ())
         state = int(has_grads), int(holding), len(waiting), self._reserved_for_others(cache)
-        repeats = grad and len(self.last_step) > 1
+        repeats = grad and self.repeats
         own = Opening(*state, cache.growth(size), microbatches, int(cache.outdated), int(repeats))
         subject["no_sync"] = not params.sync
         subject["digest_of_settings"] = zlib.crc32(repr(settings).encode())

@@ -11,6 +11,7 @@ from fsdpc.microbatches import RampupBatchsizeNumMicroBatchesCalculator
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from tests.runtime.test_runtime import random_delays, small_sgd, wide
 from tests.support import models
+from tests.support.jamming import always_jam
 from tests.support.oracle import Pair, traffic
 
 
@@ -210,6 +211,16 @@ def wire_for(counts, **options):
     return wires, str(fsdpc.explain(pair.model))
 
 
+def train_jammed(counts):
+    with always_jam():
+        train_counts("auto", [counts] * 3)
+
+
+@pytest.mark.parametrize("counts", [(3, 1), (2, 0)])
+def test_and_so_does_a_jammed_loop(ranks, counts):
+    ranks(2).run(train_jammed, counts)
+
+
 def test_wire_does_not_grow_with_the_count(ranks):
     wires, table = ranks(2).run(wire_for, (1, 2, 7))[0]
     assert wires == [2, 2, 2]
@@ -229,7 +240,7 @@ def hoist_by_hand(step):
 
 def move_gather():
     moving = ("peel", "keep-weights", "hoist-gathers", "sink-reduce-scatters", "prefetch")
-    left_out = [f"-{name}" for name in (*moving, "overlap-reductions", "bucket")]
+    left_out = [f"-{name}" for name in (*moving, "overlap-reductions", "bucket", "jam")]
     counts = []
     for edit in (lambda step: None, hoist_by_hand):
         pair = Pair(wide, small_sgd, kernels=None, passes=[*left_out, ("plan", edit)])

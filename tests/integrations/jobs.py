@@ -142,7 +142,7 @@ def weights(net):
     return {name: (whole(p) if sharded else p.detach().cpu()).numpy() for name, p in found}
 
 
-def train(build, folder, options=EAGER, resume=None, traces=False, **changes):
+def train(build, folder, options=EAGER, resume=None, traces=False, explains=False, **changes):
     """With `options=None` fsdpc has no part in it."""
     from transformers import TrainerCallback
 
@@ -154,6 +154,7 @@ def train(build, folder, options=EAGER, resume=None, traces=False, **changes):
         def on_step_end(self, *_, **__):
             if state := model_state_for(trainer.model):
                 result.update(wire=seen.wire(state), requests=list(seen.requests))
+                result.update(text=str(fsdpc.explain(trainer.model)) if explains else "")
 
     result = {}
     with launched(traces), traffic() as seen:

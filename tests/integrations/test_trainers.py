@@ -13,6 +13,7 @@ import fsdpc
 from fsdpc.runtime.model.interceptor import model_state_for
 from tests.integrations import jobs
 from tests.integrations.jobs import EAGER, assert_same, launched, logged, train
+from tests.support.jamming import always_jam
 from tests.support.ranks import DEVICE
 
 
@@ -124,7 +125,7 @@ def test_a_subclass_keeps_its_overrides(ranks, tmp_path, budget, reductions):
     [alone] = ranks(1).run(train, with_own_step, tmp_path / "alone", None)
     found, _ = ranks(2).run(train, with_own_step, tmp_path, EAGER | {"memory_budget": budget})
     assert_same(found["weights"], alone["weights"])
-    assert (found["wire"] == 3) == (reductions == 1)
+    assert (found["wire"] == 2) == (reductions == 1)
     assert (tmp_path / "final/inner/model.safetensors").exists()
 
 
@@ -251,3 +252,21 @@ def search_batch_size(folder):
 def test_a_batch_that_passes_the_budget_shrinks(ranks, tmp_path):
     found = ranks(2).run(search_batch_size, tmp_path)
     assert found[0] == found[1] and found[0][0] == 3 and 1 < found[0][1] < 36
+
+
+def train_jammed(*args, **changes):
+    with always_jam():
+        return train(*args, explains=True, **changes)
+
+
+@pytest.mark.parametrize("build", [jobs.plain, jobs.sft, jobs.lora, jobs.dpo])
+def test_a_trainer_with_its_defaults_is_jammed(ranks, tmp_path, build):
+    changes = dict(gradient_accumulation_steps=3, save_strategy="no")
+    [alone] = ranks(1).run(train, build, tmp_path / "alone", None, **changes)
+    found, _ = ranks(2).run(train_jammed, build, tmp_path / "a", **changes)
+    assert_same(found["weights"], alone["weights"])
+    for key in ("loss", "grad_norm", "num_tokens"):
+        assert logged(found, key) == pytest.approx(logged(alone, key), rel=1e-3)
+    assert "groups of 3" in found["text"] and found["requests"] == [], found["text"]
+    # DPO switches checkpointing off and on around its reference model.
+    assert ("backward alone" in found["text"]) == (build is jobs.dpo), found["text"]

@@ -462,7 +462,7 @@ def write_alone_in_a_step():
     for _ in range(3):
         step([0, 1, 2])
     writes = True
-    with pytest.raises(RuntimeError, match="changed its shard of head.bias during"):
+    with pytest.raises(RuntimeError, match="changed its shard of head.bias|changes a parameter"):
         step([0, 1, 2])
 
 

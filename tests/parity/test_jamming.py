@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 import statistics
 from unittest import mock
@@ -15,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from fsdpc.runtime.model.loop.balance import deal
-from tests.support import models
-from tests.support.jamming import slow_link
+from tests.parity.test_products import deferring
+from tests.support import models, parallel
+from tests.support.jamming import always_jam, slow_link
 from tests.support.oracle import Pair, shard, traffic
 from tests.support.ranks import DEVICE
 
@@ -112,6 +114,49 @@ def test_a_llama_is_gathered_twice_and_reduced_once(ranks, kind):
 @pytest.mark.parametrize("kind", ["plain", "offload"])
 def test_on_the_simulator(ranks, kind):
     ranks(2, "sim").run(jam_llama, kind)
+
+
+def jam_deferred():
+    with always_jam(), deferring() as taken:
+        loop = Loop(lambda: models.llama(2, tie_word_embeddings=False)).train()
+    assert "groups of 4" in loop.text and "deferred" in loop.text.partition("Off in")[0]
+    assert "model.layers.0." in taken[-1] and not loop.seen.requests
+
+
+@pytest.mark.parametrize("platform", ["cpu", "sim"])
+def test_with_deferred_products(ranks, platform):
+    ranks(2, platform).run(jam_deferred)
+
+
+def jam_split(split):
+    mesh = parallel.mesh_of(dp=2, **{"ep" if split is parallel.split_experts else "tp": 2})
+    torch.manual_seed(0)
+    model = parallel.Stack(parallel.Experts if "ep" in mesh.mesh_dim_names else parallel.Mlp)
+    oracle, own = copy.deepcopy(model.to(DEVICE)), mesh.get_local_rank("dp")
+    split(model, mesh[mesh.mesh_dim_names[1]])
+    if "ep" in mesh.mesh_dim_names:
+        sharded, own, count = shard(model, None), dist.get_rank(), 4
+    else:
+        sharded, count = shard(model, mesh=mesh["dp"]), 2
+    step = fsdpc.forward_backward(sharded, parallel.stack_loss)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (sharded, oracle)]
+    for number in range(4):
+        with always_jam():
+            step([100 * number + 10 * index + own for index in range(3)])
+        for index, rank in itertools.product(range(3), range(count)):
+            (parallel.stack_loss(oracle, 100 * number + 10 * index + rank) / 3 / count).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    parallel.assert_same_weights(model, oracle)
+    assert "groups of 3" in (text := str(fsdpc.explain(sharded))), text
+
+
+@pytest.mark.parametrize(
+    "split", [parallel.split_mlps, parallel.split_sequences, parallel.split_experts]
+)
+def test_with_tensor_and_expert_parallelism(ranks, split):
+    ranks(4).run(jam_split, split)
 
 
 def change_counts(most):
@@ -377,3 +422,16 @@ def balanced():
 
 def test_balance_keeps_the_gradient(ranks):
     assert sorted(ranks(2).run(balanced)) == [37, 47]
+
+
+def profiled():
+    with slow_link():
+        loop = Loop(deep(), kernels=None).train()
+        with torch.profiler.profile() as profile:
+            loop.step(range(COUNT))
+    assert "groups of 4" in loop.text
+    return sum(event.name == "aten::tanh" for event in profile.events())
+
+
+def test_torchs_profiler_sees_every_member(ranks):
+    assert ranks(2, "cpu").run(profiled) == [8 * COUNT] * 2

@@ -11,6 +11,7 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,10 +22,12 @@ from torch.nn import functional as F  # noqa: F401  (for the scripts, like `loca
 
 import fsdpc
 from fsdpc.passes.planner.forecast import MemoryBudgetError
+from fsdpc.runtime.model.loop.group import Group
 from tests.api.test_fully_shard import by_hand
 from tests.parity.test_edits import full, local, plain  # noqa: F401
 from tests.parity.test_whole_values import Counts, clip_adaptively  # noqa: F401
 from tests.support import models
+from tests.support.jamming import always_jam
 from tests.support.oracle import shard
 
 WEIGHTS = ["blocks[0].up.weight", "blocks[1].down.weight", "blocks[2].up.bias", "head.weight"]
@@ -138,6 +141,9 @@ def random_script(seed):
     form = chance.choice(["fully_shard", "fully_shard", "auto", "min", chance.uniform(1.0, 2.0)])
     if chance.random() < 0.3:  # so that all else first happens under the final plan
         script.insert(0, f"for _ in range(9): {step()}")
+    elif chance.random() < 0.6:  # and likewise under a jammed plan
+        looped = f"s.accumulate({loss()}, 3); opt.step(); opt.zero_grad()"
+        script = [f"for _ in range(4): {looped}", *script, looped]
     optimizer = f"params = list(m.parameters()); opt = {chance.choice(OPTIMIZERS)}"
     return (form, is_wide), [optimizer, *script]
 
@@ -174,9 +180,10 @@ class Session:
     def run(self, line):
         exec(line, self.names)
 
-    def loss(self, function):
-        self.batches += 1
-        batches = [models.rows(10 * self.batches + rank, self.rows) for rank in self.ranks]
+    def loss(self, function, number=None):
+        if number is None:
+            number = self.batches = self.batches + 1
+        batches = [models.rows(10 * number + rank, self.rows) for rank in self.ranks]
         return sum(map(function, batches)) / len(batches)
 
     @torch.enable_grad()
@@ -192,14 +199,16 @@ class Session:
 
     @torch.enable_grad()
     def accumulate(self, function, count, between="pass"):
-        def loss(*_):
+        def loss(_, number):
             self.run(between)
-            return self.loss(function)
+            return self.loss(function, number)
 
+        numbers = range(self.batches + 1, self.batches + 1 + count)
+        self.batches += count
         if self.folder is not None:
-            return fsdpc.forward_backward(self.model, loss)(range(count))
-        for _ in range(count):
-            (loss() / count).backward()
+            return fsdpc.forward_backward(self.model, loss)(numbers)
+        for number in numbers:
+            (loss(None, number) / count).backward()
 
     def fail(self, function, block, where):
         """An exception on every rank, which the script catches."""
@@ -272,11 +281,17 @@ def sharded(model, form, kernels):
     return shard(model, kernels, memory_budget=form)
 
 
+JAMMED = mock.create_autospec(Group.run, side_effect=Group.run)
+
+
+@always_jam()
+@mock.patch.object(Group, "run", JAMMED)
 def play(form, kernels, script, folder):
     """Returns "match", our error, or what went wrong."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     form, is_wide = form
+    JAMMED.reset_mock()
     model = models.Net(Shifted)
     if is_wide:
         model.head = nn.Linear(12, 300)
@@ -300,7 +315,7 @@ def play(form, kernels, script, folder):
             torch.testing.assert_close(ours.seen, oracle.seen, atol=2e-5, rtol=2e-4)
         except (AssertionError, TypeError) as error:
             return f"differs after {line}: {error}"
-    return "match"
+    return "match" + ": with jammed steps" * JAMMED.called
 
 
 def fault(pool, form, kernels, script):

@@ -30,7 +30,7 @@ def test_order_and_names():
 
     edits = [lambda step: None, ("peel", functools.partial(prefetch, extra=1)), "-peel"]
     names = [pass_name(each) for each in customised(edits, "passes")]
-    assert names[1:4] == ["bucket", "user-prefetch", "insert-all-gathers"]
+    assert names[1:5] == ["bucket", "jam", "user-prefetch", "insert-all-gathers"]
     assert names[-3:] == ["assign-streams", "lambda", "verify"]
     assert customised([], "passes") == PIPELINE
 

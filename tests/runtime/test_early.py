@@ -39,7 +39,7 @@ def hidden_by_optimizer(step):
 
 def first_weights(step):
     for op, _ in step.gathers()[:EARLY]:
-        op.early = bool(step.find(BackwardOp))
+        op.early = bool(step.find(BackwardOp)) and not op.retained
 
 
 # Measured times would give another plan in each run.
@@ -187,7 +187,9 @@ def in_microbatches():
         pair.loss(model, seed + 10).backward()
 
     pair.train(by_hand, steps=5)
-    assert held(pair) and pair.model_state.scheduler.unused_early_steps == 1
+    with traffic() as seen:  # the weights stay from call to call, which gains more
+        pair.train(by_hand, steps=1)
+    assert seen.wire(pair.model_state) == 2
 
 
 def test_accumulation(ranks):

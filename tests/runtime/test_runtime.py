@@ -62,7 +62,11 @@ def random_delays(model, seed):
         seconds = delay()
         return lambda turn: (stall(seconds), job(turn))
 
-    handles = [block.register_forward_hook(lambda *_: stall(delay())) for block in model.blocks]
+    # A hook that drew its delay would change state, which ends a jammed plan.
+    hooks = [
+        lambda *_, seconds=seconds: stall(seconds) for seconds in [delay() for _ in model.blocks]
+    ]
+    handles = list(map(nn.Module.register_forward_hook, model.blocks, hooks))
     with wrapping_jobs(wrap):
         yield
     for handle in handles:

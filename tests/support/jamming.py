@@ -5,6 +5,8 @@ from dataclasses import replace
 from unittest import mock
 
 from fsdpc.compiler.schedule import planning
+from fsdpc.compiler.schedule.lowering import Price
+from fsdpc.passes.planner import jamming
 
 
 @contextlib.contextmanager
@@ -27,5 +29,16 @@ def slow_link(most=planning.MOST_JAMMED, room=0.5):
     with (
         mock.patch.object(planning.StepCompiler, "_costs", slowed),
         mock.patch.object(planning, "MOST_JAMMED", most),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def always_jam():
+    """Every loop that may be jammed is, in the largest groups that fit."""
+    with (
+        mock.patch.object(jamming, "estimate", lambda problem, *_: 1e6 * problem.count),
+        mock.patch.object(Price, "may_gain_by_jamming", lambda _, count: count > 1),
+        mock.patch.object(Price, "beats", lambda price, *_: price.group > 1),
     ):
         yield

@@ -43,6 +43,8 @@ module attributes {fsdp.costs = {elements = 10 : i64, gather_seconds_per_byte = 
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel: no change.
 // -----
 // After insert-all-gathers:

@@ -40,6 +40,8 @@ module attributes {fsdp.costs = {all_reduce_latency = 2.500000e-01 : f64, elemen
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel: no change.
 // -----
 // After insert-all-gathers:

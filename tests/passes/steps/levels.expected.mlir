@@ -40,6 +40,8 @@ module attributes {fsdp.costs = {budget = 1900 : i64, elements = 100 : i64, gath
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel: no change.
 // -----
 // After insert-all-gathers:

@@ -40,6 +40,8 @@ module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel:
 module attributes {fsdp.costs = {budget = 700 : i64, elements = 10 : i64, gather_seconds_per_byte = 8.000000e-03 : f64, microbatches = 4 : i64, reduce_seconds_per_byte = 8.000000e-03 : f64}, fsdp.off = {"deferred products" = "no weight's gradient in the last layers is a compiled matrix product"}, fsdp.pending = ["insert-all-gathers", "insert-reduce-scatters", "place-reshards", "insert-all-reduces", "insert-recomputes", "assign-streams"], fsdp.version = 3 : i64} {
   func.func @step(%arg0: index) {

@@ -40,6 +40,8 @@ module attributes {fsdp.costs = {budget = 650 : i64, copy_seconds_per_byte = 3.0
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel: no change.
 // -----
 // After insert-all-gathers:

@@ -40,6 +40,8 @@ module attributes {fsdp.costs = {budget = 600 : i64, elements = 10 : i64, gather
   }
 }
 // -----
+// After jam: no change.
+// -----
 // After peel: no change.
 // -----
 // After insert-all-gathers:
