@@ -119,17 +119,24 @@ def keeps_graph() -> bool:
 
 
 def these_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Returns a context in which another thread has this one's modes and saved-tensor hooks."""
+    """Returns a context in which another thread has this one's modes, hooks and profiler."""
     from torch.utils import _python_dispatch
 
-    if torch.autograd._profiler_enabled():
-        return functools.partial(_with_thread_state, _thread_state())
     hooks, functions = saved_tensor_hooks(), torch.overrides._get_current_function_mode_stack()
     dispatchers = _python_dispatch._get_current_dispatch_mode_stack()
+    state = None
+    if torch.autograd._profiler_enabled():
+        with contextlib.ExitStack() as restore:
+            if hooks is not None:  # ours, which would keep the model alive
+                pop_saved_tensor_hooks()
+                restore.callback(push_saved_tensor_hooks, *hooks)
+            state, functions, dispatchers = _thread_state(), [], []  # it has the modes
 
     @contextlib.contextmanager
     def inherit() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if state is not None:
+                stack.enter_context(_with_thread_state(state))
             for each in functions:
                 torch._C._push_on_torch_function_stack(each)
                 stack.callback(torch._C._pop_torch_function_stack)

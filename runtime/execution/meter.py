@@ -43,8 +43,11 @@ class Meter:
         has_room = len(self.reports) < _MOST_REPORTS
         self.reports += other.reports if has_room or other.profiled else ()
 
-    def start(self, size: Size, profile: bool | None) -> None:
-        """Starts a microbatch's trace. With `profile=None` it measures nothing, not even times."""
+    def start(self, size: Size, profile: bool | None, share: float = 1.0) -> None:
+        """Starts a microbatch's trace. With `profile=None` it measures nothing, not even times.
+
+        `share` is the size of the step's mean microbatch, over this one's.
+        """
         streams, cache = self.streams, self.cache if self.choice.program else None
         self.timed = profile is False and cache is not None and cache.wants_times(size)
         self.profiler = Profiler(size, streams, self.weights) if profile else None
@@ -54,7 +57,7 @@ class Meter:
             self.recorder = Stopwatch(size, streams)
         else:
             self.recorder = Recorder(size)
-        self.left_plan = False
+        self.left_plan, self.recorder.share = False, share
         self.activations = cache.activations(self.choice.key) if cache else Activations()
 
     @contextlib.contextmanager

@@ -30,6 +30,7 @@ class Recorder:
 
     def __init__(self, size: Size) -> None:
         self.size = size
+        self.share = 1.0  # scales the times, so that they are those of a step's mean microbatch
         self.sites: list[Site] = []
         self.site = Site(FORWARD, "")
 
@@ -151,7 +152,9 @@ class Stopwatch(Recorder):
         self.stop()
         for site, start, end in self.spans if timed else ():
             site.seconds += self.streams.seconds(start, end)
-        self.spans = []
+        for site in self.sites:
+            site.seconds *= self.share
+        self.spans, self.share = [], 1.0
         return super().trace()
 
 

@@ -198,8 +198,8 @@ def test_forms_of_input_and_bad_input(ranks):
     ranks(2).run(stacked)
 
 
-def wire_for(counts, **options):
-    pair = Pair(wide, small_sgd, kernels=None, **options)
+def wire_for(counts):
+    pair = Pair(wide, small_sgd, kernels=None, passes=["-jam"])
     step, wires = fsdpc.forward_backward(pair.model, loss_of), []
     accumulate(pair, step, (2, 2))
     for count in counts:

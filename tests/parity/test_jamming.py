@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import random
 import statistics
+import weakref
 from unittest import mock
 
 import pytest
@@ -435,3 +437,15 @@ def profiled():
 
 def test_torchs_profiler_sees_every_member(ranks):
     assert ranks(2, "cpu").run(profiled) == [8 * COUNT] * 2
+
+
+def drop_model(profiles):
+    with slow_link(), torch.profiler.profile() if profiles else contextlib.nullcontext():
+        state = weakref.ref(Loop(deep()).train().pair.model_state)
+    gc.collect()
+    return state() is None
+
+
+@pytest.mark.parametrize("profiles", [False, True])
+def test_the_threads_keep_no_model_alive(ranks, profiles):
+    assert ranks(2, "cpu").run(drop_model, profiles) == [True, True]

@@ -66,7 +66,7 @@ def random_delays(model, seed):
     hooks = [
         lambda *_, seconds=seconds: stall(seconds) for seconds in [delay() for _ in model.blocks]
     ]
-    handles = list(map(nn.Module.register_forward_hook, model.blocks, hooks))
+    handles = list(map(torch.nn.Module.register_forward_hook, model.blocks, hooks))
     with wrapping_jobs(wrap):
         yield
     for handle in handles:

@@ -134,6 +134,7 @@ def run_microbatches(
     # Profile the last of the largest microbatches, because the first may compile kernels.
     largest = max(range(count), key=lambda index: (sizes[index], index), default=None)
     size = functools.reduce(Size.union, sizes, Size())
+    share = sum(each.elements for each in sizes) / (count * size.elements or 1) or 1.0
     orders = model_state.scheduler.orders[name]
     own = (own or Microbatches(count, None, count, count))._replace(order=orders.allowed)
     with model_state.iteration(name, size, own, check) as (iteration, profile):
@@ -152,7 +153,7 @@ def run_microbatches(
             watch = Watch(SharedState(*shared, model_state.peers.device, by_value))
 
         def one(index: int) -> None:
-            iteration.meter.start(size, profile if index == largest else None)
+            iteration.meter.start(size, profile if index == largest else None, share)
             run(index)
             iteration.calls.tokens = {}
             iteration.meter.finish()
