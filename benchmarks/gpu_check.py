@@ -29,6 +29,7 @@ _STREAM_TESTS = (
     "parity/test_training.py::test_mixed_precision",
     "api/test_fully_shard.py::test_offload",
 )
+_TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
         ]
     else:
         races = [race(f"race on {gpus} GPUs, over NCCL", model)]
+    if gpus:
+        races.insert(1, race("race of the tight job", _tight(gpus), "tight.json"))
     launch = f"-m torch.distributed.run --standalone --nproc-per-node {gpus} " * (gpus > 1)
     transports = f"{launch}-m benchmarks.transports --workload {'8b' if gpus else 'tiny'}"
     return [
@@ -69,6 +72,19 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
         tests("start-up and exit under NCCL", ["runtime/cluster/test_nccl.py"], 1),
         Stage("coalesced against packed", transports, 0.4),
     ]
+
+
+def _tight(gpus: int) -> str:
+    """Eight microbatches, in a budget with no room for the whole weights or gradients.
+
+    One GPU has no link to its peers, so there the host's link stands in, through offload.
+    """
+    state = 0 if gpus == 1 else 16 * _TIGHT_PARAMETERS // gpus
+    where = "--offload --fused" * (gpus == 1)
+    return (
+        f"--workload 1b --layers 8 --batch 1 --seq 512 --microbatches 8 --sequential {where} "
+        f"--contenders fsdp2 expert fsdpc:{state + _TIGHT_ROOM}"
+    )
 
 
 def run_stage(stage: Stage, seconds: float, log: Path, device: str) -> str:

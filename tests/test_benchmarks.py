@@ -196,7 +196,7 @@ def test_the_gpu_checks_commands_are_valid(gpus: int, tmp_path) -> None:
         assert f"def {name}" in (gpu_check.ROOT / file).read_text()
     races = [each.split()[2:] for each in commands if "benchmarks.race" in each]
     devices = [options.cluster_of(options.parse(each), gpus).device for each in races]
-    assert devices == ["cuda"] * (2 if gpus == 1 else 1)
+    assert devices == ["cuda"] * (3 if gpus == 1 else 2)
 
 
 def train_beside_one_process(name: str, workload: Workload, microbatches: int) -> None:

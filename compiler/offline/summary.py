@@ -164,7 +164,8 @@ def _parallel_notes(planner: Planner, job: Job) -> Iterator[str]:
 
 
 def as_text(summary: dict[str, Any], job: Job) -> str:
-    activations = as_table([LayerLevel(**each) for each in summary["activations"]])
+    group = summary["jammed_microbatches"]
+    activations = as_table([LayerLevel(**each) for each in summary["activations"]], group)
     notes = [*Accuracy(**summary["accuracy"]).sentences(), *summary["notes"]]
     parts = [_heading(summary, job), _table(summary, job), activations, _remedies(summary), notes]
     return "\n\n".join("\n".join(lines) for lines in (*_search(summary), *parts) if lines)
@@ -238,6 +239,7 @@ def _table(summary: dict[str, Any], job: Job) -> list[str]:
         row(f"fits in {show_bytes(summary['budget_bytes'])}", yes, "fits"),
         *[row("fits the whole device", yes, "fits_device")] * is_tight,
         *[row("checkpointing", str, "checkpointing")] * (job.checkpointing == AUTO),
+        *[row("microbatches in a group", str, "jammed_microbatches")] * (job.microbatches > 1),
         row("peak memory", show_bytes, "peak_bytes"),
         *(row(f"  {kind.replace('_', ' ')}", show_bytes, kind) for kind in kinds),
         row("reserved by the allocator", show_bytes, "reserved_bytes", memory),

@@ -21,6 +21,8 @@ from fsdpc.runtime.model.state import ModelState
 
 # Their `training_step` reads no gradient, and runs one forward pass with its backward.
 _KNOWN_STEPS = ("transformers", "trl")
+# The collectives in their `compute_loss` only gather metrics.
+_LOGGING_LOSSES = ("SFTTrainer.", "DPOTrainer.", "RewardTrainer.")
 _NAME = "a trainer's step"
 
 
@@ -60,9 +62,10 @@ class StepLoop:
         model.train()
         accelerator.looping = state
         code = [self.trainer.compute_loss, self.trainer.compute_loss_func]
+        flags = [(accelerator.gradient_state, "sync_gradients")]
         try:
             with state.params.syncing(True):
-                run_microbatches(state, _NAME, batches, run, may_hold=True, code=code)
+                run_microbatches(state, _NAME, batches, run, may_hold=True, code=code, flags=flags)
         finally:
             accelerator.looping = None
         self.losses = deque(loss for _, loss in sorted(losses.items()))
@@ -73,6 +76,8 @@ class StepLoop:
         order, obstacle = state.scheduler.orders[_NAME].allowed, ""
         if not order.is_pure:
             obstacle = order.reason or "the step draws random numbers"
+        elif not (order.is_silent or _only_logs(self.trainer.compute_loss)):
+            obstacle = "the loss has collectives, so it may depend on which microbatches meet"
         elif not self.trainer.args.average_tokens_across_devices:
             obstacle = "with average_tokens_across_devices=False each rank scales its own loss"
         dealt = balance(state, batches, [1.0] * len(batches), obstacle)
@@ -101,3 +106,8 @@ def _ignores_substeps(callback: Any) -> bool:
     hook = getattr(type(callback), "on_substep_end", None)
     is_stock = str(getattr(hook, "__module__", "")).startswith("transformers.")
     return is_stock or hook is TrainerCallback.on_substep_end
+
+
+def _only_logs(compute_loss: Any) -> bool:
+    is_stock = str(getattr(compute_loss, "__module__", "")).startswith("trl.")
+    return is_stock and compute_loss.__qualname__.startswith(_LOGGING_LOSSES)

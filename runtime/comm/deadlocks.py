@@ -13,6 +13,7 @@ found there, and NCCL's own watchdog ends the job.
 from __future__ import annotations
 
 import contextlib
+import threading
 import traceback
 from datetime import timedelta
 from types import FrameType
@@ -24,6 +25,7 @@ from fsdpc.runtime import compat
 
 _BLOCKING = ("torch.distributed", "torch._ops")
 _UNUSED_TAG = 99
+MEMBER_THREAD = "fsdpc-microbatch"  # such a thread runs the script's code too
 
 
 def script_line(frame: FrameType | None = None) -> str:
@@ -41,10 +43,12 @@ def places(ahead: int = 0) -> set[str]:
 
 
 def blocked_at() -> str | None:
-    """The script's line, if the main thread is inside a collective or another op of torch's."""
-    frame = compat.main_frame()
-    is_inside = frame is not None and frame.f_globals.get("__name__", "").startswith(_BLOCKING)
-    return script_line(frame) if is_inside else None
+    """The script's line, if it is inside a collective or another op of torch's."""
+    members = (each for each in threading.enumerate() if each.name.startswith(MEMBER_THREAD))
+    for frame in compat.innermost_frames([threading.main_thread(), *members]):
+        if frame.f_globals.get("__name__", "").startswith(_BLOCKING):
+            return script_line(frame)
+    return None
 
 
 def break_connections() -> None:

@@ -64,6 +64,9 @@ class Platform:
         """Runs `work` on one of the script's streams, in order with the current one."""
         work()
 
+    def current_stream(self) -> object:
+        return None
+
     def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
         """Returns a factory of context managers that switch to the stream that is current now."""
         return contextlib.nullcontext
@@ -155,8 +158,11 @@ class CudaPlatform(Platform):
             work()
         current.wait_stream(stream)
 
+    def current_stream(self) -> object:
+        return self.cuda.current_stream(self.device)
+
     def this_stream(self) -> Callable[[], AbstractContextManager[Any]]:
-        return functools.partial(self.cuda.stream, self.cuda.current_stream(self.device))
+        return functools.partial(self.cuda.stream, self.current_stream())
 
     def lend_to_stream(self, tensor: Tensor) -> None:
         tensor.record_stream(self.cuda.current_stream(self.device))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -88,16 +88,20 @@ def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def collectives_begun() -> dict[str, int]:
-    """How many collectives this rank has begun on each gloo group that is not fsdpc's, by name."""
+def collectives_begun(kind: str = "cpu:gloo") -> dict[str, int]:
+    """How many collectives this rank has begun on each group that is not fsdpc's, by name.
+
+    `kind` is a device and the backend that it must have.
+    """
     groups: Any = (each for each in process_groups() if each.group_desc != "fsdpc")
+    device = torch.device(kind.partition(":")[0])
     return {
-        each.group_name: each._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+        each.group_name: each._get_backend(device)._get_sequence_number_for_group()
         for each in groups
-        if "cpu:gloo" in dist.get_backend_config(each)
+        if kind in dist.get_backend_config(each)
     }
 
 
-def main_frame() -> FrameType | None:
-    """The innermost frame of the main thread, for a watching thread."""
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+def innermost_frames(threads: Iterable[threading.Thread]) -> list[FrameType]:
+    frames = sys._current_frames()
+    return [frames[each.ident] for each in threads if each.ident in frames]

@@ -28,9 +28,15 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
-def all_hooks(module: nn.Module) -> list[Any]:
-    tables = (*hook_tables(module), module._backward_pre_hooks, module._backward_hooks)
-    return [hook for table in tables for hook in table.values()]
+def backward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    tables = vars(nn.modules.module).items()
+    return [
+        table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)
+    ]
 
 
 def is_checkpoint_hook(hook: Any) -> bool:

@@ -15,21 +15,25 @@ class Order(NamedTuple):
     level: int = WRITTEN_ORDER
     reason: str = ""  # for no higher level
     is_pure: bool = True  # they change and draw nothing, so any rank may run them
+    is_silent: bool = True  # they begin no collective of the script's
 
 
 class Orders:
     """The orders that one kind of step has allowed lately, on this rank."""
 
     def __init__(self) -> None:
-        self.recent = deque([Order(WRITTEN_ORDER, "no step has been watched", False)], _MEMORY)
+        self.thorough = Order(WRITTEN_ORDER, "no step has been watched", False)
+        self.recent = deque[Order](maxlen=_MEMORY)
         self.watched = 0
 
-    def learn(self, order: Order) -> None:
-        if self.watched < 2:  # a first step also fills caches and installs hooks
-            self.recent.clear()
+    def learn(self, order: Order, is_thorough: bool) -> None:
+        """Other steps cannot see all that a thorough one does, and so never overrule it."""
         self.watched += 1
-        self.recent.append(order)
+        if is_thorough:  # a first step also fills caches and installs hooks, so the last one counts
+            self.thorough = order
+        else:
+            self.recent.append(order)
 
     @property
     def allowed(self) -> Order:
-        return min(self.recent)
+        return min([self.thorough, *self.recent])

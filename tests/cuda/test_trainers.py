@@ -13,6 +13,7 @@ from tests.cuda.jobs import FIRST_STEADY, STEPS, assert_no_stalls, load
 from tests.support.cuda import checkpoints
 from tests.support.cuda.rank import DEVICE
 from tests.support.cuda.steps import counting
+from tests.support.jamming import always_jam
 
 
 def texts(count):
@@ -55,3 +56,9 @@ def test_adapters_with_accumulation_evaluation_and_a_checkpoint(llama, tmp_path)
     trainer = train(llama, tmp_path, adapters, gradient_accumulation_steps=2, save_only_model=True)
     assert "eval_loss" in trainer.evaluate()
     assert (tmp_path / f"checkpoint-{STEPS}/adapter_model.safetensors").is_file()
+
+
+def test_a_jammed_loop(llama, tmp_path):
+    with always_jam():
+        trainer = train(llama, tmp_path, gradient_accumulation_steps=4, save_strategy="no")
+    assert "layer by layer, in groups of 4" in str(fsdpc.explain(trainer.model))

@@ -270,3 +270,20 @@ def test_a_trainer_with_its_defaults_is_jammed(ranks, tmp_path, build):
     assert "groups of 3" in found["text"] and found["requests"] == [], found["text"]
     # DPO switches checkpointing off and on around its reference model.
     assert ("backward alone" in found["text"]) == (build is jobs.dpo), found["text"]
+
+
+def with_a_last_term(folder, **changes):
+    from transformers import Trainer
+
+    class Own(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * (1 + self.accelerator.sync_gradients)
+
+    return jobs.plain(folder, kind=Own, **changes)
+
+
+def test_each_jammed_microbatch_has_its_own_sync_flag(ranks, tmp_path):
+    [alone] = ranks(1).run(train, with_a_last_term, tmp_path / "alone", None)
+    found, _ = ranks(2).run(train_jammed, with_a_last_term, tmp_path / "a")
+    assert "groups of 2" in found["text"]
+    assert_same(found["weights"], alone["weights"])

@@ -5,18 +5,23 @@ import copy
 import gc
 import itertools
 import random
+import re
 import statistics
 import weakref
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from transformers import BatchEncoding
 
 import fsdpc
+from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.balance import deal
 from tests.parity.test_products import deferring
 from tests.support import models, parallel
@@ -294,6 +299,100 @@ def test_draws_logs_and_collectives_keep_their_order(ranks):
     ranks(2).run(log_draw_and_talk)
 
 
+def with_a_hook(model, seed):
+    found = []
+    with model.blocks[2].register_forward_hook(lambda *args: found.append(args[2])):
+        return square_loss(model, seed) + found[0].square().mean()
+
+
+def with_a_setting(model, seed):
+    with sdpa_kernel(SDPBackend.MATH):
+        loss = square_loss(model, seed)
+        assert not torch.backends.cuda.flash_sdp_enabled()
+    return loss
+
+
+def with_a_collective(model, seed):
+    if model_state_for(model):
+        dist.all_reduce(torch.ones(1, device=DEVICE))
+    return square_loss(model, seed)
+
+
+ONES, SEEN = itertools.repeat(1), numpy.zeros(1)
+
+
+def with_an_iterator(model, seed):
+    return square_loss(model, seed * next(ONES))
+
+
+def with_an_array(model, seed):
+    SEEN[0] = seed % 7
+    return square_loss(model, seed) * float(SEEN[0])
+
+
+def with_saved_tensor_hooks(model, seed):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+        return square_loss(model, seed)
+
+
+def with_a_large_buffer(model, seed):
+    LARGE.data.add_(1)
+    return square_loss(model, seed)
+
+
+LARGE = torch.zeros(1 << 16)
+HABITS = {
+    with_a_hook: "backward alone .* changes model.blocks.2.hooks",
+    with_a_setting: "backward alone .* changes torch's .* attention",
+    with_a_collective: "backward alone .* collectives of its own",
+    with_an_iterator: "backward alone .* may advance ONES",
+    with_an_array: "backward alone .* changes SEEN",
+    with_saved_tensor_hooks: "jammed microbatches .* keeps the tensors that forward saves",
+    with_a_large_buffer: "jammed microbatches .* changes LARGE",
+}
+
+
+def follow_habit(loss):
+    with always_jam():
+        loop = Loop(deep(), loss, kernels=None).train()
+    assert re.search(HABITS[loss], loop.text), loop.text
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("loss", HABITS)
+def test_what_interleaved_forwards_would_spoil_is_found(ranks, loss):
+    ranks(2).run(follow_habit, loss)
+
+
+def keep_finding():
+    with always_jam(), mock.patch.object(Stateful, "how", "data"):
+        assert "backward alone" in Loop(deep(Stateful), kernels=None).train(22).text
+
+
+def test_a_gpu_does_not_forget_a_write_that_moves_no_version(ranks):
+    ranks(2, "sim").run(keep_finding)
+
+
+def write_late_in_backward():
+    scale, is_due = torch.ones(()), False
+
+    def late(module, *_):
+        if is_due:
+            scale.mul_(0.5)
+
+    with slow_link():
+        loop = Loop(deep(), lambda m, s: square_loss(m, s) * float(scale), kernels=None)
+        loop.pair.model.blocks[3].register_full_backward_hook(late)
+        loop.train()
+        is_due = True
+        with pytest.raises(RuntimeError, match="A backward changes scale"):
+            loop.step(range(COUNT))
+
+
+def test_a_late_write_in_backward_that_forward_reads_is_an_error(ranks):
+    ranks(2, "cpu").run(write_late_in_backward)
+
+
 def hook_backward_late():
     order = []
 
@@ -405,11 +504,12 @@ def balanced():
 
     def batches(rank):
         lengths = [3, 2, 4] if rank else [20, 30, 25]
-        return [{"x": models.rows(n, n), "name": "a", "scale": [n % 3 + 1]} for n in lengths]
+        fields = ({"x": models.rows(n, n), "name": "a", "scale": [n % 3 + 1]} for n in lengths)
+        return list(map(BatchEncoding, fields))
 
     def loss(model, batch):
         work.append(len(batch["x"]))
-        return model(batch["x"]).square().mean() * batch["scale"][0]
+        return model(batch.x).square().mean() * batch["scale"][0]
 
     step = fsdpc.forward_backward(pair.model, loss, balance=True)
     step(batches(pair.rank), weights=lambda batch: len(batch["x"]))

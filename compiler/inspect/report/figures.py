@@ -27,10 +27,11 @@ class Figures:
 
     @staticmethod
     def of(step: Step, microbatches: int) -> Figures:
-        timeline = simulate(step, min(microbatches, MOST_DRAWN))
+        trips = -(-microbatches // step.group)
+        timeline = simulate(step, min(trips, MOST_DRAWN) * step.group)
         sums, wire = totals(timeline.spans), timeline.wire_bytes
-        if (more := microbatches - MOST_DRAWN) > 0:
-            shorter = simulate(step, MOST_DRAWN - 1)
+        if (more := trips - MOST_DRAWN) > 0:
+            shorter = simulate(step, (MOST_DRAWN - 1) * step.group)
             less = totals(shorter.spans)
             sums |= {kind: total + more * (total - less[kind]) for kind, total in sums.items()}
             wire += more * (wire - shorter.wire_bytes)

@@ -61,7 +61,8 @@ def write_report(
 <button id="zoom-out" aria-label="Zoom out">−</button>
 <button id="zoom-all">Whole step</button>
 <button id="zoom-wait">Longest wait</button></div></div>
-<p class="note">{_drawn(microbatches)}Drag to pan. Double-click, or scroll with Ctrl, to zoom.</p>
+<p class="note">{_drawn(step, microbatches)}Drag to pan.
+Double-click, or scroll with Ctrl, to zoom.</p>
 <noscript><p>The charts need JavaScript.</p></noscript>
 <div id="span-legend" class="legend"></div>
 <canvas id="timeline" tabindex="0" role="img" aria-label="What each stream does when"></canvas>
@@ -117,6 +118,7 @@ def _subtitle(step: Step, microbatches: int) -> str:
     if replicas > 1:
         where = f"{replicas:,} replicas of {where}"
     what = f"{microbatches:,} microbatch{'es' * (microbatches != 1)}"
+    what += f", in groups of {step.group}," * (step.group > 1)
     return f"Forecast for a step of {what} on {where}"
 
 
@@ -146,10 +148,11 @@ def _headline(figures: Figures) -> str:
     return html
 
 
-def _drawn(microbatches: int) -> str:
-    if microbatches <= MOST_DRAWN:
+def _drawn(step: Step, microbatches: int) -> str:
+    if (trips := -(-microbatches // step.group)) <= MOST_DRAWN:
         return ""
-    return f"Of {microbatches:,} microbatches, the first {MOST_DRAWN - 1} and the last are drawn. "
+    what = "groups" if step.group > 1 else "microbatches"
+    return f"Of {trips:,} {what}, the first {MOST_DRAWN - 1} and the last are drawn. "
 
 
 def _tradeoff(step: Step, planned: bool) -> str:

@@ -29,6 +29,7 @@ class Outcome:
     model_flops: float  # of all ranks
     host_bytes: int  # offloaded by one rank
     checkpointing: str
+    jammed_microbatches: int  # in one group
     activations: list[LayerLevel]
     reserved_bytes: int  # by the allocator, with `peak_bytes` in it
     context_bytes: int  # these two are outside the allocator

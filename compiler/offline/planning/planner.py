@@ -297,7 +297,11 @@ class Planner:
         tokens = rehearsals[0].tokens * count / job.tensor_parallel  # a rank's
         rate = tokens / (seconds + optimizer)
         fullest = max(forecasts, key=lambda each: each.peak)
-        parts = sorted(fullest.parts.items(), key=lambda part: -part[1])
+        kinds, costs = dict(fullest.parts), Costs.of(steps[0])
+        if steps[0].group > 1 and fullest is forecasts[0]:
+            kinds["workspaces"] = steps[0].group * costs.member_bytes
+            kinds["other"] = kinds.get("other", 0) - kinds["workspaces"]
+        parts = sorted(kinds.items(), key=lambda part: -part[1])
         return Outcome(
             fullest.peak <= self.limit(job),
             fullest.peak <= self.hardware.device.most_bytes,
@@ -316,6 +320,7 @@ class Planner:
             sum(each.flops for each in rehearsals) * count * job.world_size,
             state.host,
             job.checkpointing,
+            steps[0].group,
             layer_levels(steps[0]) if job.checkpointing == AUTO else [],
             self._reserved(job, fullest, is_fsdp2),
             *outside_allocator(job.communicators),

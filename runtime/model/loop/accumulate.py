@@ -24,7 +24,7 @@ from fsdpc.runtime.model.loop.reach import Reach
 from fsdpc.runtime.model.loop.snapshots import SharedState
 from fsdpc.runtime.model.loop.watch import Watch
 from fsdpc.runtime.model.state import ModelState
-from fsdpc.runtime.profiling.trace import Size
+from fsdpc.runtime.profiling.trace import BACKWARD, Size
 
 
 class DataEnded(Exception):
@@ -122,11 +122,13 @@ def run_microbatches(
     begin: Callable[[], None] = lambda: None,
     may_hold: bool = False,
     code: Sequence[Any] = (),
+    flags: Sequence[tuple[object, str]] = (),
 ) -> None:
     """`run(index)` is one microbatch's forward, and its backward under `microbatch_backward`.
 
     `begin` is for allocations: if one fails there, the other ranks hear of it and raise too.
     With `may_hold`, a step that has no plan yet keeps small gradients local until its end.
+    `flags` are attributes that `run` sets for its own microbatch.
     """
     if scopes := model_state.coordinator.scopes:
         raise RuntimeError(f"{name} was called inside {scopes[-1].what}. Call it outside.")
@@ -146,11 +148,13 @@ def run_microbatches(
         begin()
         cache, is_jammed = iteration.choice.cache, bool(iteration.choice.key.jams)
         is_first = profile and cache is not None and (cache.profiles_left > 0 or orders.watched < 2)
-        watch = None
+        watch, peers = None, model_state.peers
         if (is_jammed or is_first) and count and torch.is_grad_enabled():
-            by_value = is_first or not model_state.peers.streams.runs_behind
+            by_value = is_first or not peers.streams.runs_behind
             shared = Reach(model_state.model, code), model_state.weights, tensors_in(microbatches)
-            watch = Watch(SharedState(*shared, model_state.peers.device, by_value))
+            state, params = SharedState(*shared, peers.device, by_value), model_state.params
+            peers_match = params.is_partitioned and not params.has_experts
+            watch = Watch(state, peers.platform, is_first, peers_match)
 
         def one(index: int) -> None:
             iteration.meter.start(size, profile if index == largest else None, share)
@@ -165,14 +169,14 @@ def run_microbatches(
                 jobs = {index - group[0]: functools.partial(one, index) for index in due}
                 if len(group) > 1 and watch is not None:
                     with model_state.compiler.capturing():
-                        Group(iteration, jobs, watch, _flags(model_state)).run()
+                        Group(iteration, jobs, watch, [*_flags(model_state), *flags]).run()
                     continue
                 for job in jobs.values():
                     with _watching(iteration.meter, watch):
                         job()
         finally:
             if watch is not None:
-                orders.learn(watch.order)
+                orders.learn(watch.finish(), watch.is_thorough)
 
 
 @contextlib.contextmanager
@@ -182,12 +186,12 @@ def _watching(meter: Meter, watch: Watch | None) -> Iterator[None]:
         yield
         return
     sites = itertools.count()
-    meter.on_site = lambda _: watch.check(False, is_first=not next(sites))
+    meter.on_site = lambda kind: watch.check(kind, is_first=not next(sites))
     try:
         yield
     finally:
         meter.on_site = None
-    watch.check(True)
+    watch.check(BACKWARD)
 
 
 def _flags(model_state: ModelState) -> list[tuple[object, str]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _BLOCK = 16  # ranks that deal among themselves, so that the work does not grow 
 _LEAST_GAIN = 0.02
 _ALIGNMENT = 16  # bytes
 _JSON = (type(None), bool, int, float, str)
+_MAPPINGS = ("dict", "BatchEncoding", "BatchFeature")
 
 Place = tuple[int, int]  # a rank, and an index among its microbatches
 
@@ -71,9 +73,12 @@ def _describe(value: Any, tensors: list[Tensor]) -> Any:
         return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
     if type(value) in (list, tuple):
         return [type(value).__name__, *(_describe(each, tensors) for each in value)]
-    is_plain = type(value) is dict or type(value).__name__ in ("BatchEncoding", "BatchFeature")
+    is_plain = type(value).__name__ in _MAPPINGS
     if is_plain and all(type(key) is str for key in value):
-        return ["dict", {key: _describe(each, tensors) for key, each in value.items()}]
+        return [
+            type(value).__name__,
+            {key: _describe(each, tensors) for key, each in value.items()},
+        ]
     if type(value) in _JSON:
         return ["value", value]
     raise TypeError(f"a microbatch holds a {type(value).__name__}")
@@ -83,17 +88,17 @@ def _specs(described: Any) -> list[tuple[torch.dtype, list[int]]]:
     kind, *parts = described
     if kind in ("tensor", "value"):
         return [(getattr(torch, parts[0]), parts[1])] if kind == "tensor" else []
-    return [
-        spec for each in (parts[0].values() if kind == "dict" else parts) for spec in _specs(each)
-    ]
+    inner = parts[0].values() if kind in _MAPPINGS else parts
+    return [spec for each in inner for spec in _specs(each)]
 
 
 def _rebuild(described: Any, tensors: list[Tensor]) -> Any:
     kind, *parts = described
     if kind in ("tensor", "value"):
         return tensors.pop(0) if kind == "tensor" else parts[0]
-    if kind == "dict":
-        return {key: _rebuild(each, tensors) for key, each in parts[0].items()}
+    if kind in _MAPPINGS:
+        items = {key: _rebuild(each, tensors) for key, each in parts[0].items()}
+        return items if kind == "dict" else getattr(sys.modules["transformers"], kind)(items)
     return {"list": list, "tuple": tuple}[kind](_rebuild(each, tensors) for each in parts)
 
 

@@ -22,7 +22,7 @@ from fsdpc.runtime.model.loop.reach import ABSENT
 from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, TENSOR, Key, Snapshot
 from fsdpc.runtime.model.loop.threads import Threads
 from fsdpc.runtime.model.loop.watch import Watch
-from fsdpc.runtime.profiling.trace import LOSS
+from fsdpc.runtime.profiling.trace import BACKWARD, LOSS
 
 _OF_A_MICROBATCH = ("calls", "meter", "phase", "rounding_again")  # an iteration's attributes
 
@@ -192,7 +192,7 @@ class Group:
     def _check_forward(self, member: _Member, kind: str) -> None:
         before, is_first = self.watch.known, not member.checks
         member.checks += 1
-        if changes := self.watch.check(False, is_first):
+        if changes := self.watch.check(kind, is_first):
             self._recover(member, before, changes, kind)
         if kind == LOSS:
             member.is_past_loss = True
@@ -207,7 +207,9 @@ class Group:
         early = [each for each in others if not each.is_past_loss]
         lower = [each for each in others if each.number < member.number]
         fixed = next((key for key in changes if key.kind == FIXED), None)
-        if lower and fixed:
+        # Only a forward reads a long container, such as a cache, and only an early one too late.
+        readers = lower if fixed and fixed.owner not in self.state.reach.opaque else early
+        if fixed and any(each in readers for each in lower):
             raise RuntimeError(
                 f"Microbatch {member.number} of a group {self.state.describe(fixed)}, which no "
                 "earlier one did, while the microbatches before it were still running. Change it "
@@ -227,13 +229,27 @@ class Group:
 
     def _check_backward(self, member: _Member) -> bool:
         """Returns whether backward has changed something, and so the order must change."""
-        if not (changes := self.watch.check(True)):
+        if not (changes := self.watch.check(BACKWARD)):
             return False
+        later = (each for each in self._unfinished() if each.number > member.number)
+        if any(each.is_past_loss for each in later):
+            self._check_unread([key for key in changes if key not in self.shared])
         self.shared.update(changes)
         member.hidden = {k: v for k, v in member.hidden.items() if k not in self.shared}
         self._cancel(each for each in self._unfinished() if not each.is_past_loss)
         self.writer = member
         return True
+
+    def _check_unread(self, changes: Sequence[Key]) -> None:
+        """Later members have made gradients already, so their forwards cannot run again."""
+        for key in changes:
+            is_weight = key.kind == FIXED and not key.owner
+            if is_weight or self.state.reach.forward_may_read(key.owner, key.item):
+                raise RuntimeError(
+                    f"A backward {self.state.describe(key)}, which no earlier one did, after the "
+                    "forwards of later microbatches that may read it. Change it between steps, or "
+                    "in every step. The next step runs the microbatches one by one."
+                )
 
     def _show_view(self, member: _Member) -> None:
         """Gives a member's backward the state as its own forward left it."""

@@ -30,6 +30,7 @@ _LIBRARIES |= sys.stdlib_module_names - {"__main__"}
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _MODULE_TABLES = frozenset(vars(nn.Module()))
+_INLINE = ("comp>", "<genexpr>")
 _DEEPEST, _MOST_ITEMS = 8, 1000
 
 
@@ -38,8 +39,11 @@ def _is_own(module_name: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The names that the code uses, and those of them that it only appends to, in one place."""
+def _names(code: types.CodeType, nested: bool = True) -> tuple[frozenset[str], frozenset[str]]:
+    """The names that the code uses, and those of them that it only appends to, in one place.
+
+    Without `nested`, the functions that it defines are left out, but not its comprehensions.
+    """
     uses, appends = Counter[str](), set[str]()
     for each, following in itertools.pairwise(dis.get_instructions(code)):
         if isinstance(each.argval, str) and each.opname.startswith(("LOAD", "STORE", "DELETE")):
@@ -47,29 +51,43 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
             if following.argval == "append":
                 appends.add(each.argval)
     for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            uses.update([*_names(inner)[0]] * 2)
+        if isinstance(inner, types.CodeType) and (nested or inner.co_name.endswith(_INLINE)):
+            uses.update([*_names(inner, nested)[0]] * 2)
     return frozenset(uses), frozenset(name for name in appends if uses[name] == 1)
 
 
 class Reach:
     """Each table maps an object's id to the object, and to a name for it that the script knows."""
 
-    def __init__(self, model: nn.Module, functions: Iterable[Any]) -> None:
+    def __init__(self, model: nn.Module, functions: Iterable[Any], backward: bool = True) -> None:
+        """Without `backward`, the code that only a backward runs is left out."""
+        self.model, self.functions, self.backward = model, functions, backward
         self.dicts: dict[int, tuple[dict[Any, Any], str]] = {}
         self.sequences: dict[int, tuple[Any, str]] = {}  # lists, deques and sets
         self.tensors: dict[int, tuple[Tensor, str]] = {}
         self.generators: dict[int, tuple[Any, str]] = {}
         self.opaque: dict[int, tuple[Any, str]] = {}  # arrays, and containers too long to copy
         self.attributes: dict[tuple[int, str], tuple[Any, str]] = {}  # single ones, by id and name
-        self.thread_local = ""
+        self.thread_local = self.iterator = ""  # the name of one, if there is any
         self.seen: dict[int, Any] = {}
         self.names: set[str] = set()
         self.owners: list[tuple[Any, str, int]] = []  # of which only the named attributes count
+        self.dicts.update((id(table), (table, "hooks")) for table in compat.global_hook_tables())
         for self.in_model, roots in ((True, [model]), (False, functions)):
             for root in roots:
                 self._visit(root, "model" if self.in_model else "", 0)
             self._visit_named()
+
+    def forward_may_read(self, owner: int, item: Any) -> bool:
+        """Whether a forward can reach the object with this id, or this item of it."""
+        own = Reach(self.model, self.functions, backward=False)
+        for module in self.model.modules():
+            if id(vars(module)) == owner and _is_own(type(module).__module__):
+                return item in own.names
+        found = own.dicts, own.sequences, own.opaque
+        if owner in self.tensors:  # by name, since each search gives an array a new tensor
+            return any(name == self.tensors[owner][1] for _, name in own.tensors.values())
+        return any(owner in each for each in found) or (owner, item) in own.attributes
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         kind = type(value)
@@ -84,7 +102,13 @@ class Reach:
         elif issubclass(kind, threading.local):
             self.thread_local = name
         elif issubclass(kind, numpy.ndarray):
-            self.opaque[id(value)] = value, name
+            if value.dtype.kind in "biuf" and value.flags.carray and value.dtype.isnative:
+                tensor = torch.from_numpy(value)
+                self.tensors[id(tensor)] = tensor, name
+            else:
+                self.opaque[id(value)] = value, name
+        elif issubclass(kind, Iterator) and not hasattr(kind, "write"):
+            self.iterator = name
         elif issubclass(kind, nn.Module):
             self._visit_module(value, name, depth)
         else:
@@ -93,12 +117,15 @@ class Reach:
 
     def _visit_module(self, module: nn.Module, name: str, depth: int) -> None:
         own, buffers = vars(module), compat.buffer_table(module)
-        self.dicts.update((id(table), (table, name)) for table in (own, buffers) if table)
+        hooks = [*compat.hook_tables(module), *compat.backward_hook_tables(module) * self.backward]
+        tables = own, buffers, compat.child_table(module)
+        self.dicts.update((id(table), (table, name)) for table in tables if table)
+        self.dicts.update((id(table), (table, f"{name}.hooks")) for table in hooks)
         for key in own.keys() - _MODULE_TABLES:
             self._visit(own[key], f"{name}.{key}", depth + 1)
         for key, each in (*buffers.items(), *compat.child_table(module).items()):
             self._visit(each, f"{name}.{key}", depth)
-        for each in (type(module), *compat.all_hooks(module)):
+        for each in (type(module), *(hook for table in hooks for hook in table.values())):
             self._visit(each, "", depth)
 
     def _parts(self, value: Any, name: str, depth: int) -> Iterator[tuple[Any, str]]:
@@ -125,7 +152,8 @@ class Reach:
             for each in value.__mro__ if issubclass(kind, type) else [value]:
                 if _is_own(getattr(each, "__module__", each.__name__)):
                     self.owners.append((each, each.__name__, depth))
-                    called = (vars(each).get(key) for key in ("forward", "backward", "__call__"))
+                    keys = ("forward", "__call__", *["backward"] * self.backward)
+                    called = (vars(each).get(key) for key in keys)
                     yield from ((function, name) for function in called)
         elif kind in (types.SimpleNamespace, Namespace) or _is_own(kind.__module__):
             yield kind, name
@@ -139,7 +167,7 @@ class Reach:
         yield vars(function).get("__wrapped__"), ""
         if not _is_own(function.__globals__.get("__name__")):
             return
-        names, logs = _names(function.__code__)
+        names, logs = _names(function.__code__, self.backward)
         # A loss function's own log gets its entries in the written order, and nothing reads them.
         names = names if self.in_model else names - logs
         self.names |= names

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
+from fsdpc.runtime.model.loop.settings import NAMES, SETTINGS
 from fsdpc.runtime.params.weight import Weight
 
 # The kinds of thing that may change. FIXED ones cannot be put back.
@@ -57,6 +58,7 @@ class SharedState:
         self.large = [each for each in tensors if id(each) not in copied]
         self.containers = [dict.values(each) for each, _ in reach.dicts.values()]
         self.containers += [each for each, _ in reach.sequences.values()]
+        reach.attributes |= {(id(SETTINGS), name): (SETTINGS, name) for name in NAMES}
         self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
         self.marks, self.snapshot = self._marks(), self._take()
 
@@ -67,8 +69,8 @@ class SharedState:
         return objects, values + list(map(_random_state, self.generators))
 
     def _mark(self, tensor: Tensor) -> Any:
-        if not self.by_value:
-            return compat.version(tensor)
+        if not (self.by_value or tensor.is_cpu):
+            return compat.version(tensor), None
         raw = tensor.detach().reshape(-1).view(torch.uint8)
         return compat.version(tensor), raw.cpu().numpy().tobytes()
 
@@ -80,6 +82,12 @@ class SharedState:
             found[Key(FIXED, number)] = each.tobytes() if is_small else is_array or len(each)
         with compat.no_torch_function():
             return found | {Key(FIXED, 0): [(w.stamp(), w.loans.begun) for w in self.weights]}
+
+    def checksums(self) -> dict[str, str]:
+        """Of the tensors that are too large to copy, by name. The host waits for them."""
+        large = ((t, name) for t, name in self.reach.tensors.values() if not _is_small(t))
+        with compat.no_dispatch_at_all():
+            return {name: repr(each.sum().item()) for each, name in large if each.itemsize > 1}
 
     def _take(self) -> Snapshot:
         found = self._fixed()
@@ -114,7 +122,7 @@ class SharedState:
                 (owner.update if isinstance(owner, set) else owner.extend)(value)
             elif key.kind == TENSOR:
                 owner.data.copy_(value[1])
-                compat.set_version(owner, value[0][0] if self.by_value else value[0])
+                compat.set_version(owner, value[0][0])
             elif key.kind == RANDOM:
                 _set_random_state(owner, value)
         if keys:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.deadlocks import MEMBER_THREAD
 from fsdpc.runtime.comm.platform import Platform
 
 
@@ -27,7 +28,7 @@ def _jobs(number: int) -> queue.SimpleQueue[Callable[[], None]]:
             jobs.get()()
 
     # A daemon, so that one that is stuck on a dead peer cannot keep the process alive.
-    threading.Thread(None, serve, f"fsdpc-microbatch-{number}", daemon=True).start()
+    threading.Thread(None, serve, f"{MEMBER_THREAD}-{number}", daemon=True).start()
     return jobs
 
 

@@ -2,7 +2,8 @@
 
 Note [Orders]
 Forwards may be interleaved if none changes any shared state. Random draws before the first layer
-do not count, since they keep their order. Otherwise each forward runs whole, and the backwards may
+do not count, since they keep their order. Nor do collectives after the last one.
+Otherwise each forward runs whole, and the backwards may
 still be interleaved if they change nothing: each then sees the state as its own forward left it.
 
 The first steps are watched in the written order. Every jammed step is watched too, because code may
@@ -13,28 +14,72 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fsdpc.runtime import compat
+from fsdpc.runtime.comm.platform import Platform
 from fsdpc.runtime.execution.orders import ANY_ORDER, BACKWARDS_ONLY, WRITTEN_ORDER, Order
 from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, Key, SharedState
+from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD
+
+_STATELESS_HOOKS = ("torch.", "fsdpc.")  # the modules of saved-tensor hooks
 
 
 class Watch:
     """What one step has shown so far."""
 
-    def __init__(self, state: SharedState) -> None:
-        self.state, self.known, self.order = state, state.look(), Order(ANY_ORDER)
-        if name := state.reach.thread_local:
-            self.order = Order(WRITTEN_ORDER, f"the script keeps {name} for each thread")
+    def __init__(
+        self, state: SharedState, platform: Platform, is_thorough: bool, peers_match: bool
+    ) -> None:
+        """A thorough watch also looks for what a script does in every step or in none.
 
-    def check(self, in_backward: bool, is_first: bool = False) -> Sequence[Key]:
+        With `peers_match`, collectives in a forward are among ranks that run the same data.
+        """
+        self.state, self.known, self.order = state, state.look(), Order(ANY_ORDER)
+        self.platform, self.is_thorough, self.peers_match = platform, is_thorough, peers_match
+        self.stream, self.hooks = platform.current_stream(), compat.saved_tensor_hooks()
+        self.collectives = _collectives() if is_thorough else None
+        self.checksums = state.checksums() if is_thorough else {}
+        if name := state.reach.thread_local:
+            self._allow(WRITTEN_ORDER, f"the script keeps {name} for each thread")
+        if name := state.reach.iterator:  # a cancelled forward could not give back what it took
+            self._allow(BACKWARDS_ONLY, f"forward may advance {name}")
+
+    def _allow(self, level: int, reason: str) -> None:
+        if level < self.order.level:
+            self.order = Order(level, reason, False)
+
+    def check(self, site: str, is_first: bool = False) -> Sequence[Key]:
         """Returns what has changed since the last check, unless the change suits any order."""
         before, self.known = self.known, self.state.look()
-        changes = self.state.changes(before, self.known)
+        changes, in_backward = self.state.changes(before, self.known), site == BACKWARD
         if is_first and any(key.kind == RANDOM for key in changes):
             self.order = self.order._replace(is_pure=False)
             changes = [key for key in changes if key.kind != RANDOM]
         for key in changes:
             level = WRITTEN_ORDER if in_backward or key.kind == FIXED else BACKWARDS_ONLY
-            if level < self.order.level:
-                what = f"{'backward' if in_backward else 'forward'} {self.state.describe(key)}"
-                self.order = Order(level, what, False)
+            self._allow(level, f"{BACKWARD if in_backward else FORWARD} {self.state.describe(key)}")
+        if self.is_thorough:
+            self._check_habits(site)
         return changes
+
+    def _check_habits(self, site: str) -> None:
+        if self.collectives != (now := _collectives()):
+            self.collectives, self.order = now, self.order._replace(is_silent=False)
+            # One rank alone may cancel a forward, and would then repeat its collectives.
+            if site == FORWARD and not self.peers_match:
+                self._allow(BACKWARDS_ONLY, "forward has collectives of its own")
+        if self.platform.current_stream() != self.stream:
+            self._allow(WRITTEN_ORDER, "the script runs a microbatch on a stream of its own")
+        if (hooks := compat.saved_tensor_hooks()) not in (None, self.hooks):
+            module = str(getattr(hooks and hooks[0], "__module__", ""))
+            if not module.startswith(_STATELESS_HOOKS):
+                self._allow(WRITTEN_ORDER, f"{module} keeps the tensors that forward saves")
+
+    def finish(self) -> Order:
+        if self.is_thorough:
+            for name, _ in self.checksums.items() - self.state.checksums().items():
+                self._allow(WRITTEN_ORDER, f"the step changes {name}")
+        return self.order
+
+
+def _collectives() -> list[dict[str, int]]:
+    return list(map(compat.collectives_begun, ("cpu:gloo", "cuda:nccl")))
