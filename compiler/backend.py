@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -20,6 +21,7 @@ from fsdpc.compiler.schedule.planning import StepCompiler
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.platform import Platform
 from fsdpc.runtime.comm.startup import world
+from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.model import assembly
 from fsdpc.runtime.model.interceptor import (
     Interceptor,
@@ -167,7 +169,16 @@ def attach_compiler(
     regions.allowance = _allowance(model_state.peers.platform, options)
     regions.dump = dump.graph if dump else None
     capture = Capture(regions, fullgraph, dynamic)
-    model_state.compiler = StepCompiler(model_state, options, capture, captures, dump)
+    model_state.compiler = compiler = StepCompiler(model_state, options, capture, captures, dump)
+    if options.recompute and (options.memory_budget != "min" or options.host_budget):
+        regions.room = functools.partial(_room, weakref.ref(compiler))
+        regions.has_host = model_state.peers.platform.is_accelerator and options.host_budget != 0
+
+
+def _room(compiler: Callable[[], StepCompiler | None]) -> Room:
+    """A copy of the model shares its regions, and may outlive it."""
+    found = compiler()
+    return found.room() if found else Room(1 << 62, 0, 1)
 
 
 def _allowance(platform: Platform, options: Options) -> Callable[[], int] | None:

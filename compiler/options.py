@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -49,6 +50,7 @@ class Percent:
 class Options:
     layers: tuple[LayerName, ...] | None = None
     memory_budget: int | str | Percent = "auto"
+    host_budget: int | None = None  # bytes for each rank; None for a share of what is free
     recompute: bool = True
     mesh: DeviceMesh | None = None
     mp_policy: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
@@ -86,7 +88,8 @@ class Options:
         """The options that shape a plan, which all ranks must give alike."""
         budget = self.memory_budget
         shown = str(budget) if isinstance(budget, Percent) else budget
-        rounding = {"gather_dtype": self.gather_dtype} if self.gather_dtype else {}
+        rounding: dict[str, Any] = {"gather_dtype": self.gather_dtype} if self.gather_dtype else {}
+        rounding |= {} if self.host_budget is None else {"host_budget": self.host_budget}
         return {"memory_budget": shown, "recompute": self.recompute} | rounding
 
 
@@ -111,6 +114,21 @@ def parse_budget(value: Any) -> int | str | Percent:
             "memory such as '80%', up to '100%'."
         )
     return min(int(size), 1 << 62)
+
+
+def parse_host_budget(value: Any) -> int | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    if re.fullmatch(r"0+\.?0*\s*([kmgt]i?)?b?", text):
+        return 0
+    with contextlib.suppress(ValueError):
+        if isinstance(size := parse_budget(value), int):
+            return size
+    raise ValueError(
+        f"options['host_budget'] is {value!r}. Give the host memory that each rank may fill, in "
+        "bytes or as a size such as '100GiB'; 0 for none; or 'auto'."
+    )
 
 
 def _parse_recompute(value: Any) -> bool:
@@ -194,6 +212,7 @@ def check_folder(value: Any, source: str) -> Path:
 _PARSERS: dict[str, Any] = {
     "layers": lambda value: parse_layer_names(value, "options['layers']"),
     "memory_budget": parse_budget,
+    "host_budget": parse_host_budget,
     "recompute": _parse_recompute,
     "mesh": lambda value: check_mesh(value, "options['mesh']"),
     "mp_policy": lambda value: check_policy(value, "options['mp_policy']"),

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch import SymInt, Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
 from fsdpc.runtime import compat
 
@@ -19,9 +19,9 @@ class Footprint:
     """A list of allocations and frees, in bytes that are expressions of the symbolic sizes."""
 
     def __init__(
-        self, graph: GraphModule, is_backward: bool, fused: bool, forward: Footprint | None
+        self, graph: Graph, is_backward: bool, fused: bool, forward: Footprint | None
     ) -> None:
-        nodes = list(graph.graph.nodes)
+        nodes = list(graph.nodes)
         stored = stored_nodes(nodes, fused)
         # The stored nodes that each node's value is read from.
         sources: dict[Node, set[Node]] = {}

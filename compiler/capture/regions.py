@@ -16,13 +16,16 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fsdpc.compiler.capture.footprint import Footprint
 from fsdpc.compiler.capture.levels import Levels
+from fsdpc.compiler.capture.placement import Placement, run_tiled
 from fsdpc.compiler.capture.products import WeightGradients
 from fsdpc.compiler.capture.slices import unsaved_inputs
+from fsdpc.compiler.capture.tiles import Joint
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import layer_node
 from fsdpc.runtime.calls.second_order import Graph, Rerun
 from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.comm.tape import named
+from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.profiling.recorder import Profiler
 
@@ -52,6 +55,8 @@ class Region:
         dump: GraphDump | None = None,
         stand_in: Callable[[GraphModule], Any] | None = None,
         allowance: Callable[[], int] | None = None,
+        room: Callable[[], Room] | None = None,
+        has_host: bool = False,
     ) -> None:
         self.coordinator = coordinator
         obstacle = "the script checkpoints it" if compat.has_checkpoint(graph) else ""
@@ -75,12 +80,20 @@ class Region:
         self.may_write_weights = True  # until its forward has been analysed
 
         activations = {i for i, value in enumerate(inputs) if getattr(value, "requires_grad", 0)}
-        unsaved: set[int] = set()
+        floats = {
+            i for i, v in enumerate(inputs) if isinstance(v, Tensor) and v.is_floating_point()
+        }
+        self.unsaved = unsaved = set[int]()
+        self.placement: Placement | None = None
 
         def before_split(joint: torch.fx.Graph) -> None:
             unsaved.update(unsaved_inputs(joint, activations) - weights)
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
+            if room is not None and not obstacle:
+                # A first layer's input may need no gradient.
+                tokens = Joint(joint, (activations - weights) or floats - weights, self.fused)
+                self.placement = Placement(tokens, weights, room, has_host)
 
         def around_forward(half: compat.TrainingForward) -> Levels:
             levels = Levels(half, coordinator, allowance or int, obstacle, unsaved)
@@ -109,7 +122,7 @@ class Region:
 
     def _analyse(self, half: GraphModule, is_backward: bool) -> None:
         self.footprints[is_backward] = Footprint(
-            half, is_backward, self.fused, self.footprints.get(False)
+            half.graph, is_backward, self.fused, self.footprints.get(False)
         )
         if not is_backward:
             self.may_write_weights = compat.may_write_inputs(half, self.weights)
@@ -138,6 +151,10 @@ class Region:
         if graph is None:
             return self._run(iteration, args)
         try:
+            if iteration and self.placement and not iteration.meter.is_plain():
+                halves = None if graph.was_needed else self.halves
+                if (tiling := self.placement.choose(iteration, args, bool(halves))) and halves:
+                    return run_tiled(iteration, tiling, halves, self.unsaved, args)
             rerun = Rerun(graph, iteration, args)
             if call and self.binding and self.binding.halves.backward and not compat.is_profiling():
                 outputs = layer_node.run(self.binding, call, args, rerun)
@@ -151,7 +168,7 @@ class Region:
             return outputs
         finally:
             if iteration is not None:
-                iteration.meter.activations.dropping.clear()
+                iteration.meter.activations.leave_region()
 
     def _run(self, iteration: Any, args: Sequence[Any]) -> Any:
         profiler = iteration and iteration.meter.profiler
@@ -232,6 +249,8 @@ class Regions:
         self.stand_in: Callable[[GraphModule], Any] | None = None
         # The activations that a step with no plan may keep, or None to keep all in every step.
         self.allowance: Callable[[], int] | None = lambda: 1 << 62
+        self.room: Callable[[], Room] | None = None  # None rules out tiles and the host
+        self.has_host = False
         self.graphs = 0  # captured
         self.compiled = 0
 
@@ -243,7 +262,9 @@ class Regions:
         region = next((each for each in alike if each.accepts(graph)), None)
         if region is None:
             settings = (self.inductor, self.coordinator, dump, self.stand_in, self.allowance)
-            region = Region(f"region_{self.compiled}", graph, inputs, *settings)
+            region = Region(
+                f"region_{self.compiled}", graph, inputs, *settings, self.room, self.has_host
+            )
             self.compiled += 1
             alike.append(region)
         elif dump is not None:

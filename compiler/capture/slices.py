@@ -221,6 +221,21 @@ def _is_unrepeatable(node: Node) -> bool:
     return is_collective or compat.has_data_dependent_size(node)
 
 
+def cannot_tile(node: Node) -> bool:
+    """True for a node that a tiled backward could not run again to the same effect."""
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    is_function = getattr(node.target, "__module__", "") == "_operator"
+    is_op = hasattr(node.target, "overloadpacket")
+    return not (is_op or is_function) or _may_draw(node) or _writes(node) or _is_unrepeatable(node)
+
+
+def _may_draw(node: Node) -> bool:
+    """A custom op may, unless it has a rate of dropout and that is zero."""
+    rate = compat.op_argument(node, "dropout_p")
+    return rate != 0 if rate is not None or _is_opaque(node) else _is_random(node)
+
+
 def _is_pinned(node: Node) -> bool:
     if _is_random(node) or _is_opaque(node) or _writes(node) or _is_unrepeatable(node):
         return True

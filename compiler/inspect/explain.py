@@ -27,6 +27,7 @@ class Explanation:
     peak_bytes: int  # live tensors on one rank
     wire_bytes: int  # sent by all ranks together
     step_seconds: float  # forward, backward, and the optimizer once it has been timed
+    host_bytes: int  # of one rank, beside what an offload policy puts there
     _table: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -75,6 +76,7 @@ def explain(model: nn.Module) -> Explanation:
         f"Forecast for {count} microbatch{'es' * (count != 1)} on {ranks} rank(s):",
         f"  peak memory            {show_bytes(peak)} of a budget of {show_bytes(budget)}",
         *(f"    {name:<20} {show_bytes(size)}" for name, size in parts if size),
+        *[f"  on the host            {_hosted(calls)}"] * any(c.price.host_bytes for c, _ in calls),
         f"  bytes on the wire      {show_bytes(wire)}",
         f"  exposed communication  {show_seconds(max(seconds - compute, 0))}",
         f"  step time              {show_seconds(seconds + optimizer)}"
@@ -93,7 +95,8 @@ def explain(model: nn.Module) -> Explanation:
         ]
     if off := _features_off(model_state, chosen):
         lines += ["", "Off in this plan:", *(f"  {name:<22} {why}" for name, why in off.items())]
-    return Explanation(forecast.peak, int(wire), seconds + optimizer, "\n".join(lines))
+    hosted = max(each.price.host_bytes for each, _ in calls)
+    return Explanation(forecast.peak, int(wire), seconds + optimizer, hosted, "\n".join(lines))
 
 
 def _calls_of_step(model_state: ModelState) -> list[tuple[Compiled, int]]:
@@ -105,6 +108,12 @@ def _calls_of_step(model_state: ModelState) -> list[tuple[Compiled, int]]:
             assert isinstance(plan, CompiledPlan)
             found.append((plan.select(count), count))
     return found
+
+
+def _hosted(calls: list[tuple[Compiled, int]]) -> str:
+    plan = max((each for each, _ in calls), key=lambda each: each.price.host_bytes)
+    total, state = plan.price.host_bytes, plan.program.host_state
+    return f"{show_bytes(state)} of optimizer state, {show_bytes(total - state)} of layer inputs"
 
 
 def _jammed(model_state: ModelState, chosen: Compiled) -> str:

@@ -33,6 +33,8 @@ class Job:
     lora: int = 0  # the adapters' rank
     four_bit: bool = False
     reference: bool = False
+    host_budget: int | None = None  # None for what the device's usual host has
+    tiled: bool = False  # the planner sets it, where nothing else fits
     trains: bool = True  # False for the reference model's forward in this job
 
     def __post_init__(self) -> None:
@@ -45,6 +47,7 @@ class Job:
         """Without the settings that make no difference to one rank's trace."""
         job = replace(self, world_size=1, replicas=1, microbatches=1, global_batch=None)
         job = replace(job, budget="auto", optimizer="adamw", offload=False, reference=False)
+        job = replace(job, host_budget=None)
         return (
             job if job.trains or job.checkpointing == AUTO else replace(job, checkpointing="none")
         )

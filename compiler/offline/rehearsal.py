@@ -36,6 +36,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.communicator import Communicator
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
+from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.loss.lazy import dense
 from fsdpc.runtime.model import assembly
 from fsdpc.runtime.model.sharding.cuts import choose_dim
@@ -141,6 +142,7 @@ def rehearse(
     *,
     skips: bool = False,
     trains: bool = True,
+    tiled: bool = False,
 ) -> Rehearsal:
     """A policy of `checkpointing`, even "none", stands in place of all that fsdpc would do about
     activations. The kernels are then those that FSDP2 would run too. With `skips`, it may raise
@@ -168,6 +170,8 @@ def rehearse(
         regions.stand_in = arithmetic.of_graphs(platform.kernels)
         if not options.recompute:
             regions.allowance = None
+        else:
+            regions.room, regions.has_host = lambda: Room(0 if tiled else 1 << 62, 0, 1), True
         capture = Capture(regions, fullgraph=False, dynamic=False)
         compiler = model_state.compiler = _KeepTrace(model_state, options, capture, True, None)
         model_state.compiling, model_state.measurements.links = (

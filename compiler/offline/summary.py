@@ -141,6 +141,9 @@ def _workload_notes(planner: Planner, job: Job) -> Iterator[str]:
         yield "The rows hold no images, so the vision tower does not run. --images adds some."
     if job.lora and rehearsal.plans.experts:
         yield f"Stacked experts are no linear layers, so they stay frozen, in {job.param_dtype}."
+    if job.host_budget is None and not job.offload and planner.plan(job)[0].host_bytes:
+        limit = show_bytes(planner.host_limit(job))
+        yield f"The host is assumed to spare {limit} for each rank. --host-budget changes that."
     if job.offload:
         yield f"The host's optimizer is assumed to move {HOST_MEMORY / 1e9:g} GB/s for each rank."
     config = getattr(model, "config", None)
@@ -245,7 +248,7 @@ def _table(summary: dict[str, Any], job: Job) -> list[str]:
         row("reserved by the allocator", show_bytes, "reserved_bytes", memory),
         row("CUDA context", show_bytes, "context_bytes"),
         row("NCCL's buffers", show_bytes, "nccl_bytes"),
-        *[row("host memory per rank", show_bytes, "host_bytes")] * job.offload,
+        *[row("host memory per rank", show_bytes, "host_bytes")] * bool(summary["host_bytes"]),
         row("step time", show_seconds, "step_seconds"),
         row("  compute", show_seconds, "compute_seconds"),
         row("  exposed communication", show_seconds, "exposed_communication_seconds"),

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import (
     GATHERING,
     REDUCING,
@@ -25,6 +26,7 @@ from fsdpc.passes.ir.dialect import (
     ProductsOp,
     RecomputeOp,
     ReduceScatterOp,
+    ReloadOp,
     SiteOp,
     SubtractOp,
     WaitOp,
@@ -97,6 +99,7 @@ def load(
     defined = runpy.run_path(str(path))
     rounding = parse_rounding(defined.get("ROUNDED", {}), weights)
     settings = {"rounding": rounding, "chunk": defined.get("CHUNK", 0)}
+    settings["host_state"] = defined.get("HOST_STATE", 0)
     return Program(digest, defined["step"], weights, buckets, late, first, **settings)
 
 
@@ -136,6 +139,8 @@ class _Emitter:
         self.block(step.after, 1)
         for chunk in {op.chunk for op in step.find(LossOp, step.body) if op.chunk}:
             self.lines.append(f"\n\nCHUNK = {chunk}  # the loss's tokens at a time")
+        if hosted := Costs.of(step).host_state:
+            self.lines.append(f"\n\nHOST_STATE = {hosted}  # bytes of the optimizer's state")
         if rounded := [weight for weight in step.find(WeightOp) if weight.rounded]:
             self.lines.append(_ROUNDED)
             self.lines += [*(f"    {w.fqn!r}: {w.gather_dtype!r}," for w in rounded), "}"]
@@ -197,7 +202,7 @@ class _Emitter:
         settings = [f"{name}={op.attrs[name]!r}" for name in ARGUMENTS if name in op.attrs]
         if isinstance(op, ProductsOp):
             return f"rt.products({self.listed(op.writes)})"
-        if isinstance(op, (SiteOp, RecomputeOp)):
+        if isinstance(op, (SiteOp, RecomputeOp, ReloadOp)):
             layer = [] if isinstance(op, LossOp) else [repr(op.layer)]
             call = (
                 f"rt.{method}({', '.join([*layer, *(self.names[v] for v in op.reads), *settings])})"

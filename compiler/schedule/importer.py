@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fsdpc.passes.analysis.levels import TILED
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import SHARD
 from fsdpc.passes.ir.step import Step
@@ -63,6 +64,8 @@ def import_step(
         }
         if trained and site.kind == FORWARD:
             attrs |= _levels(site, elements)
+            if site.input_bytes and costs.host_budget:
+                attrs["input_bytes"] = _linear(site.input_bytes, 0, elements)
         if site.products:
             attrs["operand_bytes"] = _linear(site.operand_bytes, 0, elements)
             attrs["operand_seconds"] = f"{site.operand_share * site.seconds / elements:.4g}*N"
@@ -86,6 +89,9 @@ def import_step(
 
 
 def _levels(site: Site, elements: int) -> dict[str, Any]:
+    if site.tile:
+        reason = f"{TILED} of {site.tile} tokens, since all at once would not fit"
+        return {"tile": site.tile, "room": site.room, "reason": reason}
     if any(size > 0 for size in site.frees):
         seconds = (share * site.seconds / elements for share in site.shares)
         return {

@@ -31,16 +31,20 @@ class Price(NamedTuple):
     forecast: Forecast
     lost_seconds_per_byte: float  # on the wire
     group: int
+    hosting_seconds: float
+    host_bytes: int
 
     @classmethod
     def of(cls, step: Step) -> Price:
         costs = Costs.of(step)
         lost = costs.lost_seconds_per_byte / max(costs.ranks - 1, 1)
-        return cls(Forecast.of(step), lost, step.group)
+        return cls(
+            Forecast.of(step), lost, step.group, costs.hosting_seconds, costs.host_bytes(step)
+        )
 
     def at(self, count: int) -> float:
         lost = self.lost_seconds_per_byte * evaluate(self.forecast.wire, M=count)
-        return evaluate(self.forecast.seconds, M=count) + lost
+        return evaluate(self.forecast.seconds, M=count) + lost + self.hosting_seconds
 
     def may_gain_by_jamming(self, count: int) -> bool:
         least = evaluate(self.forecast.compute_seconds, M=count)

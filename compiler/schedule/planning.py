@@ -28,6 +28,7 @@ from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import OFF
 from fsdpc.passes.pipeline import PIPELINE
 from fsdpc.runtime.comm.buffers import LEAST_BYTES
+from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.loss import kernel
@@ -39,6 +40,7 @@ from fsdpc.runtime.profiling.trace import BACKWARD, Baseline, Trace
 
 # A loop is planned for few microbatches and for many. Their costs say which serves which count.
 _PLANNED_COUNTS = (2, 64)
+_SURE_SHARE = 0.8
 _PLANNED_PARTS = (UNCHANGED, "gathered weights", "whole gradients", "communication buffers")
 _STATE_PARTS = ("shards", "optimizer state", "other", "gradients")
 
@@ -194,6 +196,32 @@ class StepCompiler:
             return generating * _half_of_room(baseline, budget)
         return (budget == "auto") * _half_of_room(baseline, baseline.usable)
 
+    def host_budget(self, baseline: Baseline) -> int:
+        """A CPU has no second memory, and "min" is the least that the device alone can do."""
+        given, platform = self.options.host_budget, self.model_state.peers.platform
+        if not platform.is_accelerator or (given is None and self.options.memory_budget == "min"):
+            return 0
+        return baseline.host if given is None else given
+
+    def _limit(self, baseline: Baseline) -> int:
+        budget = self.options.budget_on(baseline.total)
+        return budget if isinstance(budget, int) else baseline.usable
+
+    def unplanned_host_state(self, baseline: Baseline) -> int:
+        """With no plan, all state goes to the host if it would nearly fill the budget."""
+        is_short = 2 * baseline.shards + baseline.optimizer > _SURE_SHARE * self._limit(baseline)
+        return is_short * min(baseline.movable, self.host_budget(baseline))
+
+    def room(self) -> Room:
+        """What a step with no program has for its activations."""
+        baseline, boundaries = self.model_state.baseline(), self.model_state.boundaries
+        host, layers = self.host_budget(baseline), [b for b in boundaries if b.unit.role == "layer"]
+        unmade = min(baseline.optimizer - baseline.existing, baseline.movable, host)
+        gradients = sum(w.shard_bytes for w in self.model_state.weights if w.trainable)
+        taken = baseline.shards + gradients + baseline.optimizer - unmade + baseline.other
+        taken += 2 * max((each.unsharded_bytes for each in layers), default=0)
+        return Room(self._limit(baseline) - taken, host, len(layers))
+
     def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> CompiledPlan:
         costs = self._costs(trace, baseline, key)
         asked = costs.goal
@@ -231,7 +259,7 @@ class StepCompiler:
             ranks=comm.size,
             elements=math.ceil(trace.size.elements * trace.growth),
             rows=trace.size.rows,
-            budget=budget if isinstance(budget, int) else baseline.usable,
+            budget=self._limit(baseline),
             margin=MARGIN,
             goal="bytes" if isinstance(budget, int) else budget,
             sync=key.sync,
@@ -244,6 +272,9 @@ class StepCompiler:
             optimizer_step=baseline.optimizer_step,
             other=baseline.other,
             optimizer_seconds=trace.optimizer_seconds,
+            host_budget=self.host_budget(baseline),
+            movable=baseline.movable,
+            staging=baseline.staging,
         )
 
     def _import(

@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eager-layers", action="store_true", help="the layers run uncompiled")
     add("--attention", choices=("flash2", "cudnn", "triton"), help="its kernel, if you know it")
     add("--budget", default="auto", metavar="SIZE", help="auto, min, 40GiB or 80%% (auto)")
+    add("--host-budget", default="auto", metavar="SIZE", help="for each rank; 0 for none (auto)")
 
     add = parser.add_argument_group("the kind of training").add_argument
     add("--optimizer", type=str.lower, choices=_OPTIMIZERS, default="adamw", help="(adamw)")
@@ -207,6 +208,7 @@ def _job(args: argparse.Namespace, hardware: Hardware) -> Job:
         checkpointing=args.checkpointing,
         compiled_loss=not args.eager_loss,
         budget=budget,
+        host_budget=_host_budget(args.host_budget),
         compiled_layers=not args.eager_layers,
         global_batch=args.global_batch,
         optimizer=args.optimizer,
@@ -262,6 +264,14 @@ def _budget(text: str, total: int) -> int | str:
         f"--budget is {text!r}. Give auto, min, a size such as 40GiB, 40G or 40GB, or a share of "
         "the device's memory such as 80%."
     )
+
+
+def _host_budget(text: str) -> int | None:
+    from fsdpc.compiler.options import parse_host_budget
+
+    with contextlib.suppress(ValueError):
+        return parse_host_budget(text)
+    raise CommandError(f"--host-budget is {text!r}. Give auto, 0, or a size such as 100GiB.")
 
 
 def _device_memory(text: str) -> int:

@@ -11,6 +11,7 @@ from fsdpc.passes.ir.dialect import (
     ProductsOp,
     RecomputeOp,
     ReduceScatterOp,
+    ReloadOp,
     SiteOp,
     UpdateOp,
     WaitOp,
@@ -45,11 +46,25 @@ class Clock(Observer):
     def site(self, op: SiteOp, reads: list[Flight]) -> None:
         label = op.kind if op.layer is None else op.layer
         kind = "backward" if isinstance(op, ProductsOp) else op.kind
+        if isinstance(op, ForwardOp) and op.offload:
+            self.copy("copy-out", op)
         self.compute(kind, label, self.now + self.costs.at_size(op.seconds))
 
     def recompute(self, op: RecomputeOp, forward: ForwardOp, reads: list[Flight]) -> None:
         seconds = self.costs.at_size(forward.recompute_seconds[op.level - 1])
         self.compute(op.kind, op.layer, self.now + seconds)
+
+    def reload(self, op: ReloadOp, forward: ForwardOp) -> None:
+        self.copy("copy-in", forward)
+        self.compute(
+            "wait", f"copies of {op.layer}", self.now + self.costs.offload_seconds(forward)
+        )
+
+    def copy(self, stream: str, op: ForwardOp) -> None:
+        start = max(self.now, self.busy["stream", stream])
+        end = start + self.costs.offloaded_by(op) * self.costs.copy_seconds_per_byte
+        self.busy["stream", stream] = end
+        self.spans.append(Span(stream, "copy", op.layer or "", start, end))
 
     def start(self, flight: Flight) -> None:
         if flight.early:

@@ -39,6 +39,8 @@ class Observer:
 
     def recompute(self, op: RecomputeOp, forward: ForwardOp, reads: list[Flight]) -> None: ...
 
+    def reload(self, op: dialect.ReloadOp, forward: ForwardOp) -> None: ...
+
     def start(self, flight: Flight) -> None: ...
 
     def wait(self, op: WaitOp, flight: Flight) -> None: ...
@@ -56,6 +58,7 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
     numbers: dict[Value, int] = {step.count: microbatches}
     flights: dict[Value, Flight] = {}
     dropped: dict[object, list[ForwardOp]] = {}  # not yet recomputed, by layer and member
+    parked: dict[object, list[ForwardOp]] = {}  # not yet reloaded
 
     def execute(ops: list[Op]) -> None:
         for op in ops:
@@ -74,7 +77,15 @@ def interpret(step: Step, microbatches: int, *observers: Observer) -> None:
                         raise BrokenRule("recompute", op, "finds no forward of that level")
                     for each in observers:
                         each.recompute(op, forward, [flights[v] for v in op.reads if v in flights])
+                case dialect.ReloadOp():
+                    if not (waiting := parked.get((op.layer, op.member))):
+                        raise BrokenRule("reload", op, "finds no forward that offloaded")
+                    forward = waiting.pop()
+                    for each in observers:
+                        each.reload(op, forward)
                 case SiteOp():
+                    if isinstance(op, ForwardOp) and op.offload:
+                        parked.setdefault((op.layer, op.member), []).append(op)
                     if isinstance(op, ForwardOp) and op.level:
                         dropped.setdefault((op.layer, op.member), []).append(op)
                     for each in observers:

@@ -14,6 +14,7 @@ from fsdpc.passes.ir.step import Step
 HEADS = ("layers", "calls", "level", "each frees", "each takes", "reason")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
 _MOST_RUNS = 4
+TILED = "it runs in tiles"
 
 
 class LayerLevel(NamedTuple):
@@ -25,36 +26,41 @@ class LayerLevel(NamedTuple):
     freed_bytes: int  # by each call
     seconds: float  # that each call's recomputation takes, on average
     reason: str  # for recomputing nothing
+    host_bytes: int = 0  # of each call's inputs, which wait on the host
 
     def cells(self) -> tuple[str, ...]:
         """Under HEADS."""
         costs = (show_bytes(self.freed_bytes), show_seconds(self.seconds))
         level = f"{self.level}, keeps {LEVELS[self.level]}"
+        level = f"tiles, keeps {LEVELS[-1]}" if self.reason.startswith(TILED) else level
+        level += f", with {show_bytes(self.host_bytes)} on the host" * bool(self.host_bytes)
         return self.layers, str(self.calls), level, *(costs if self.level else "--"), self.reason
 
 
 def layer_levels(step: Step) -> list[LayerLevel]:
     """Leaves out a forward that has neither levels nor a reason for having none."""
     costs = Costs.of(step)
-    groups: dict[tuple[str, str, int, int, str], list[tuple[str, ForwardOp]]] = {}
+    groups: dict[tuple[str, str, int, int, str, int], list[tuple[str, ForwardOp]]] = {}
     for op in step.find(ForwardOp, step.body):
         if op.frees or op.reason:
             match = _NUMBERED.fullmatch(op.layer or "")
             start, number, end = match.groups() if match else (op.layer or "", "", "")
-            key = (start, end, op.level, costs.freed_by(op), "" if op.level else op.reason)
+            reason = "" if op.level else op.reason
+            key = (start, end, op.level, costs.freed_by(op), reason, costs.offloaded_by(op))
             groups.setdefault(key, []).append((number, op))
     rows = []
-    for (start, end, level, freed, reason), calls in groups.items():
+    for (start, end, level, freed, reason, hosted), calls in groups.items():
         times = [costs.at_size(op.recompute_seconds[level - 1]) for _, op in calls if level]
         names = start + _ranges([number for number, _ in calls if number]) + end
         seconds = statistics.fmean(times or [0.0])
-        rows.append(LayerLevel(names, len(calls), level, freed, seconds, reason))
+        rows.append(LayerLevel(names, len(calls), level, freed, seconds, reason, hosted))
     return rows
 
 
 def in_all(rows: Sequence[LayerLevel], group: int = 1) -> str:
     if not (calls := sum(row.calls for row in rows if row.level)):
-        return "nothing is recomputed"
+        tiled = sum(row.calls for row in rows if row.reason.startswith(TILED))
+        return f"{tiled} layer calls run again, in tiles" if tiled else "nothing is recomputed"
     freed = show_bytes(sum(row.calls * row.freed_bytes for row in rows))
     seconds = show_seconds(sum(row.calls * row.seconds for row in rows))
     layers = f"{calls} layer call{'s' * (calls > 1)}"

@@ -28,9 +28,9 @@ class Memory(Observer):
         self.has_reduced = False
         self.arrived = 0  # bytes of offloaded shards' copies, which the next site frees
         losses = (round(costs.at_size(op.live)) for op in step.find(dialect.LossOp))
-        freed = sum(map(costs.freed_by, step.find(dialect.ForwardOp, step.body)))
+        freed = sum(map(self.given_up_by, step.find(SiteOp, step.body)))
         self.other_calls = costs.other_calls * max(max(losses, default=0) - freed, 0)
-        self.dropped = 0  # bytes of activations that are yet to be recomputed
+        self.dropped = 0  # bytes of activations that are yet to be recomputed or reloaded
         self.live = dict.fromkeys(MEMORY_KINDS, 0) | costs.resident
         self.live |= {ACTIVATIONS: self.other_calls, BUFFERS: self.lasting_buffers(step)}
         self.live[UNCHANGED] = resident_bytes(step)
@@ -55,10 +55,18 @@ class Memory(Observer):
     ) -> None:
         self.dropped -= self.costs.freed_by(forward)
 
+    def reload(self, op: dialect.ReloadOp, forward: dialect.ForwardOp) -> None:
+        self.dropped -= self.costs.offloaded_by(forward)
+
+    def given_up_by(self, op: SiteOp) -> int:
+        if not isinstance(op, dialect.ForwardOp):
+            return 0
+        return self.costs.freed_by(op) + self.costs.offloaded_by(op)
+
     def site(self, op: SiteOp, reads: list[Flight]) -> None:
         self.live[ACTIVATIONS] = max(self.live[ACTIVATIONS], self.peak_of(op))
         self.sample(op, self)
-        self.dropped += self.costs.freed_by(op) if isinstance(op, dialect.ForwardOp) else 0
+        self.dropped += self.given_up_by(op)
         self.live[ACTIVATIONS] = self.activations(op.live)
         self.live[WEIGHTS] -= self.arrived
         self.arrived = 0
@@ -115,7 +123,7 @@ class Memory(Observer):
     def update(self, op: dialect.UpdateOp) -> None:
         if self.has_reduced or self.early:  # else the optimizer waits for a later call
             self.live[ACTIVATIONS] -= self.other_calls
-            self.live |= {OPTIMIZER_STEP: self.costs.optimizer_step, BUFFERS: 0, UNSENT: 0}
+            self.live |= {OPTIMIZER_STEP: self.costs.stepping, BUFFERS: 0, UNSENT: 0}
             self.live[WEIGHTS] += sum(size.unsharded for size in self.early)
             self.live[BUFFERS] += sum(size.gather_buffer for size in self.early)
             self.sample(op, self)

@@ -85,6 +85,11 @@ class _Rules(Observer):
     """Every rule but the budget. `waiting` has the passes whose absence excuses a fault."""
 
     def __init__(self, step: Step, costs: Costs, count: int, waiting: list[str]) -> None:
+        if (
+            taken := costs.host_bytes(step)
+        ) > costs.host_budget or costs.host_state > costs.movable:
+            message = f"puts {taken} bytes on the host, which is more than fsdp.costs allows"
+            raise BrokenRule("budget", step.loop, message)
         self.has_update = step.update is not None
         self.sync, self.count, self.waiting, self.started = costs.sync, count, waiting, 0
         self.awaited: dict[Flight, bool] = {}  # a collective leaves once its memory is freed
@@ -94,6 +99,7 @@ class _Rules(Observer):
         self.partial: dict[Value, None] = {}  # reduce-scattered, but not summed over replicas
         self.needed: dict[SiteOp, dialect.ForwardOp] = {}  # backwards whose forward has dropped
         self.rebuilt: tuple[Op, dialect.ForwardOp, list[Flight]] | None = None  # for the next site
+        self.parked: dict[SiteOp, dialect.ForwardOp] = {}  # backwards whose inputs are on the host
         self.ended: set[object] = set()  # layers whose backward has run in this microbatch
         self.backwards = {
             forward: backward
@@ -131,10 +137,19 @@ class _Rules(Observer):
             op.reads or (op.layer, op.member) not in self.ended
         ):
             raise BrokenRule("products", op, "must follow its layer's backward, and read nothing")
+        if self.parked.pop(op, None) and "insert-recomputes" not in self.waiting:
+            raise BrokenRule("reload", op, "needs inputs that are still on the host")
+        if isinstance(op, dialect.ForwardOp) and op.offload:
+            if op not in self.backwards:
+                raise BrokenRule("reload", op, "offloads its inputs, but has no backward")
+            self.parked[self.backwards[op]] = op
         if isinstance(op, dialect.ForwardOp) and op.level:
             if op not in self.backwards:
                 raise BrokenRule("recompute", op, "drops activations, but has no backward")
             self.needed[self.backwards[op]] = op
+
+    def reload(self, op: dialect.ReloadOp, forward: dialect.ForwardOp) -> None:
+        self.parked.pop(self.backwards[forward], None)
 
     def recompute(
         self, op: dialect.RecomputeOp, forward: dialect.ForwardOp, reads: list[Flight]

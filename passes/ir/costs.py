@@ -23,6 +23,8 @@ from fsdpc.passes.ir.kinds import (
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
 
+_COPY_SHARE = 0.02  # of a hidden copy's time, which compute is assumed to lose
+
 
 class Sizes(NamedTuple):
     """Bytes of a weight or bucket, and the ranks that it is spread over."""
@@ -123,13 +125,20 @@ class Costs(Record, Link):
     other: Count = 0
     optimizer_seconds: Amount = 0.0  # of its step, or 0 if no gather can run behind that
 
+    host_budget: Count = 0  # bytes of the host's memory that a plan may fill
+    movable: Count = 0  # the part of `optimizer` that may go there; see Note [Hosted state]
+    staging: Count = 0  # what the optimizer's step then brings back at once
+    host_state: Count = 0  # the part that does, which the planner sets
+
     @classmethod
     def of(cls, step: Step) -> Self:
         fields = step.get(cls.ATTRIBUTE)
         return cls(links=tuple(Link(**each) for each in fields.pop("links", ())), **fields)
 
     def store(self, step: Step) -> None:
-        unused = () if self.most_jammed > 1 else ("most_jammed", "jams_forward", "member_bytes")
+        unused: tuple[str, ...] = ()
+        unused += () if self.most_jammed > 1 else ("most_jammed", "jams_forward", "member_bytes")
+        unused += () if self.host_budget else ("host_budget", "movable", "staging", "host_state")
         fields = asdict(self).items()
         step.put(self.ATTRIBUTE, {k: each for k, each in fields if each != () and k not in unused})
 
@@ -139,8 +148,34 @@ class Costs(Record, Link):
     @property
     def resident(self) -> dict[str, int]:
         """What is live before the step starts, by kind."""
-        state = {"shards": self.shards, "optimizer state": self.optimizer}
+        state = {"shards": self.shards, "optimizer state": self.optimizer - self.host_state}
         return state | {"other": self.other, "gradients": self.gradients}
+
+    @property
+    def most_hosted(self) -> int:
+        return min(self.movable, self.optimizer, self.host_budget)
+
+    @property
+    def stepping(self) -> int:
+        """What the optimizer's step adds."""
+        return self.optimizer_step + self.staging * bool(self.host_state)
+
+    @property
+    def hosting_seconds(self) -> float:
+        """What the optimizer's step waits for its state. The two directions overlap."""
+        return self.host_state * self.copy_seconds_per_byte
+
+    def offloaded_by(self, op: ForwardOp) -> int:
+        return round(self.at_size(op.input_bytes)) * op.offload
+
+    def offload_seconds(self, op: ForwardOp) -> float:
+        """The copy out runs beside the forward, and the copy back beside a longer backward."""
+        copy = self.at_size(op.input_bytes) * self.copy_seconds_per_byte
+        return max(copy - self.at_size(op.seconds), 0.0) + _COPY_SHARE * copy
+
+    def host_bytes(self, step: Step) -> int:
+        offloaded = sum(map(self.offloaded_by, step.find(ForwardOp, step.body)))
+        return self.host_state + offloaded * (1 + self.other_calls)
 
     def at_size(self, formula: str | float) -> float:
         """A site's `seconds`, `peak` or `live`, for the inputs that are planned for."""

@@ -204,6 +204,11 @@ class ForwardOp(SiteOp, name="fsdp.forward"):
     recompute_seconds: Sequence[OfElements] = ()
     level: Count = 0  # an index into LEVELS
     reason: str = ""  # for the level, or for having none to choose from
+    input_bytes: OfElements = 0  # that only its backward reads; see Note [Parked inputs]
+    offload: bool = False  # those wait on the host
+    # It runs so many tokens at a time, unless all of them take at most `room`; see Note [Tiles].
+    tile: Count = 0
+    room: Count = 0
 
 
 class LossOp(SiteOp, name="fsdp.loss"):
@@ -236,6 +241,15 @@ class RecomputeOp(Op, name="fsdp.recompute"):
 
     layer: str
     level: Positive
+    member: Count = 0
+
+
+class ReloadOp(Op, name="fsdp.reload"):
+    """Starts to copy back what this layer's latest forward offloaded. Its backward waits for it."""
+
+    signature = dict(layer=ir.StringAttr)
+
+    layer: str
     member: Count = 0
 
 

@@ -37,6 +37,9 @@ ARGUMENTS = (
     "early",
     "member",
     "jam",
+    "offload",
+    "tile",
+    "room",
 )
 
 

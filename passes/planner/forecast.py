@@ -15,9 +15,16 @@ class MemoryBudgetError(ValueError, RuntimeError):
     """
 
     def __init__(
-        self, budget: int, least: int, parts: dict[str, int], rows: tuple[int, int] = (0, 0)
+        self,
+        budget: int,
+        least: int,
+        parts: dict[str, int],
+        rows: tuple[int, int] = (0, 0),
+        host: tuple[int, int] = (0, 0),
     ) -> None:
-        """`rows` are about the most that a microbatch could have, and those that it has."""
+        """`rows` are about the most that a microbatch could have, and those that it has. `host` has
+        the bytes that could go to the host, and those that may.
+        """
         largest = sorted(parts.items(), key=lambda part: -part[1])[:4]
         shown = ", ".join(f"{name} {show_bytes(size)}" for name, size in largest if size)
         unit, scale = ("GiB", 2**30) if least >= 2**30 else ("MiB", 2**20)
@@ -31,6 +38,16 @@ class MemoryBudgetError(ValueError, RuntimeError):
                 f" The peak is in optimizer.step(), whose temporaries take "
                 f"{show_bytes(parts[OPTIMIZER_STEP])}: build the optimizer with fused=True or "
                 "foreach=False."
+            )
+        if host[0] > host[1] > 0:
+            advice += (
+                f" The host could take {show_bytes(host[0])}, but options['host_budget'] allows "
+                f"{show_bytes(host[1])}: raise that too, if the host has the memory."
+            )
+        elif host[1]:
+            advice += (
+                f" That is with {show_bytes(host[0])} on the host, of a host_budget of "
+                f"{show_bytes(host[1])}. options['offload_policy'] moves the shards there too."
             )
         may_shrink = "A search for the batch size takes this as CUDA out of memory. " * bool(
             rows[0]
@@ -66,7 +83,7 @@ def parts_of_peak(schedule: Schedule, costs: Costs) -> dict[str, int]:
         parts[UNCHANGED] = problem.unchanged
     if problem.floor > max(schedule.memory):
         parts[GRADIENTS] += sum(bucket.shard_gradient for bucket in problem.buckets)
-        parts[OPTIMIZER_STEP] = costs.optimizer_step
+        parts[OPTIMIZER_STEP] = costs.stepping
     else:
         slot = schedule.memory.index(schedule.peak)
         parts |= {name: sum(each[: slot + 1]) for name, each in schedule.changes().items()}
@@ -126,6 +143,7 @@ def decisions(schedule: Schedule, budget: int) -> list[tuple[str, str]]:
 def reason_for(level: int, site: Site) -> str:
     """Why a layer that could be recomputed has this level."""
     if not level:
-        return f"they fit; recomputing would free {show_bytes(max(site.levels).frees)}"
-    frees, seconds = site.levels[level]
+        most = max(each.frees - each.reloads for each in site.levels)
+        return f"they fit; recomputing would free {show_bytes(most)}"
+    frees, seconds, _ = site.levels[level]
     return f"frees {show_bytes(frees)} for {show_seconds(seconds)} of compute"

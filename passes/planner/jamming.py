@@ -12,11 +12,14 @@ forwards, all of the forward runs that way, and only the backward goes layer by 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+from fsdpc.passes.ir.costs import Costs
+from fsdpc.passes.planner.hosting import placements
 from fsdpc.passes.planner.lean import TIE
 from fsdpc.passes.planner.problem import Problem, Site
-from fsdpc.passes.planner.tradeoff import estimate, leanest_schedule
+from fsdpc.passes.planner.tradeoff import estimate
 
 _MORE_TRIPS = (1, 1.5, 2, 3, 4, 6, 8)  # than the largest group would take
 _MOST_ESTIMATES = 4
@@ -63,20 +66,30 @@ def jammed(problem: Problem, order: Sequence[Turn], trips: int) -> Problem:
 
 
 def best_size(
-    count: int, most: int, build: Callable[[int], Problem], budget: int, spare: int
-) -> int | None:
-    """The smallest group that is as fast as any, or None if not even two microbatches fit."""
-    costs: dict[int, float] = {}
+    costs_for: Callable[[int], Costs], build: Callable[[int, Costs], Problem], budget: int
+) -> tuple[int, Costs] | None:
+    """The smallest group that is as fast as any, or None if not even two microbatches fit.
+
+    Also its costs, which say how much of the optimizer's state makes room for it.
+    """
+    found: dict[int, tuple[float, Costs]] = {}
+    count, most = costs_for(1).microbatches, costs_for(1).most_jammed
     for size in _sizes(count, most):
-        if leanest_schedule(problem := build(size)).peak > budget:
+        tried: list[tuple[float, Costs]] = []
+        for costs, problem in placements(costs_for(size), partial(build, size), budget):
+            # A short last group has less compute, and as many collectives.
+            absent = problem.clock[-1] * (problem.count * size - count) / size
+            cost = estimate(problem, budget, costs.spare) - absent + costs.hosting_seconds
+            tried.append((cost * (TIE if tried else 1), costs))
+        if not tried:
             continue
-        # A short last group has less compute, and as many collectives.
-        absent = problem.count * size - count
-        cost = estimate(problem, budget, spare) - problem.clock[-1] * absent / size
-        if cost > TIE * min(costs.values(), default=cost) or len(costs) == _MOST_ESTIMATES:
+        best = min(tried, key=lambda each: each[0])
+        if best[0] > TIE * min((cost for cost, _ in found.values()), default=best[0]):
             break
-        costs[size] = cost
-    return min(costs, default=None)
+        found[size] = best
+        if len(found) == _MOST_ESTIMATES:
+            break
+    return (min(found), found[min(found)][1]) if found else None
 
 
 def _sizes(count: int, most: int) -> Iterator[int]:

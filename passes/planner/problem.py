@@ -46,6 +46,10 @@ class Bucket:
 class Level(NamedTuple):
     frees: int  # bytes, from a layer's forward to its backward
     seconds: float
+    reloads: int = 0  # the part of `frees` that waits on the host, and is back one site early
+
+
+_NOTHING = Level(0, 0.0)
 
 
 class Site(NamedTuple):
@@ -56,7 +60,7 @@ class Site(NamedTuple):
     writes: tuple[int, ...] = ()
     is_loss: bool = False
     prefetches: tuple[int, ...] = ()  # set by hand: buckets whose next gather starts here
-    levels: tuple[Level, ...] = (Level(0, 0.0),)  # of recomputation
+    levels: tuple[Level, ...] = (_NOTHING,)  # of recomputation
     backward: int = 0  # the site that would recompute
 
 
@@ -137,8 +141,9 @@ class Problem:
         """The step with each site at its level, and these buckets resident."""
         sites, dropped, due = [], 0, dict[int, Level]()
         for index, (site, chosen) in enumerate(zip(self.microbatch, levels, strict=True)):
-            frees, seconds = due.pop(index, (0, 0.0))
-            peak = max(site.peak - (dropped := dropped - frees), 0)
+            frees, seconds, reloads = due.pop(index, _NOTHING)
+            dropped -= frees - reloads + due.get(index + 1, _NOTHING).reloads
+            peak = max(site.peak - dropped, 0)
             if chosen:
                 due[site.backward] = site.levels[chosen]
                 dropped += site.levels[chosen].frees

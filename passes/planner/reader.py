@@ -33,6 +33,11 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
 
     places = {op: index for index, op in enumerate(reads)}
     backwards: dict[SiteOp, SiteOp] = {**backward_of(list(reads))}  # type: ignore[dict-item]
+    may_offload, room = set(), (costs.host_budget - costs.host_state) // (1 + costs.other_calls)
+    for op in step.find(ForwardOp, ops):  # the earliest stay away for longest
+        if op in backwards and 0 < (size := round(costs.at_size(op.input_bytes))) <= room:
+            may_offload.add(op)
+            room -= size
 
     def site(op: SiteOp) -> Site:
         own = [w for w in map(settings_of, (*reads[op], *op.writes)) if w.group == op.layer]
@@ -47,7 +52,7 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
             tuple(numbers[shard] for shard in op.writes),
             isinstance(op, LossOp),
             tuple(number for name in asked for number in groups.get(name, ())),
-            _levels(op, costs) if op in backwards else _KEEP_ALL,
+            _levels(op, costs, op in may_offload) if op in backwards else _KEEP_ALL,
             places[backwards.get(op, op)],
         )
 
@@ -57,7 +62,7 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
     sent = [shard for shard in written if buckets[numbers[shard]].sync]
     unchanged, buffers = resident_bytes(step), costs.lasting_buffers(shards, sent)
     lasting = sum(costs.resident.values()) + unchanged
-    stepping = lasting + sum(each.shard_gradient for each in buckets) + costs.optimizer_step
+    stepping = lasting + sum(each.shard_gradient for each in buckets) + costs.stepping
     return Problem(
         buckets,
         sites,
@@ -73,10 +78,15 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
     ), shards
 
 
-def _levels(op: SiteOp, costs: Costs) -> tuple[Level, ...]:
+def _levels(op: SiteOp, costs: Costs, may_offload: bool) -> tuple[Level, ...]:
+    """If it may offload, one more level does that on top of the last."""
     assert isinstance(op, ForwardOp)
     pairs = zip(op.frees, op.recompute_seconds, strict=True)
-    return *_KEEP_ALL, *(Level(round(costs.at_size(a)), costs.at_size(b)) for a, b in pairs)
+    found = *_KEEP_ALL, *(Level(round(costs.at_size(a)), costs.at_size(b)) for a, b in pairs)
+    if not may_offload:
+        return found
+    size, (frees, seconds, _) = round(costs.at_size(op.input_bytes)), found[-1]
+    return *found, Level(frees + size, seconds + costs.offload_seconds(op), size)
 
 
 def _shard_behind(unsharded: Value) -> Value:

@@ -1,6 +1,7 @@
 """Runs a group of microbatches through each layer before the next layer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import (
@@ -52,14 +53,16 @@ def _jam(step: Step, costs: Costs) -> str:
     def order(problem: Problem, size: int) -> list[Turn]:
         return turns(problem.microbatch, size, costs.jams_forward, products)
 
-    def build(size: int) -> Problem:
-        problem, _ = problem_of(step, _costs_for(step, costs, size), sharded=True)
+    def build(size: int, costs: Costs) -> Problem:
+        # Each member offloads its own inputs.
+        room = (costs.host_budget - costs.host_state) // size
+        problem, _ = problem_of(step, replace(costs, host_budget=costs.host_state + room), True)
         return jammed(problem, order(problem, size), -(-costs.microbatches // size))
 
     budget = int(costs.budget * (1 - costs.margin))
-    size = best_size(costs.microbatches, costs.most_jammed, build, budget, costs.spare)
-    if size is None:
+    if (best := best_size(partial(_costs_for, step, costs), build, budget)) is None:
         return "the budget has no room for the activations of two microbatches"
+    size, chosen = best
     made = []
     for member, index, peak, live in order(problem_of(step, costs, sharded=True)[0], size):
         op, sizes = sites[index], {"peak": peak, "live": live}
@@ -69,7 +72,7 @@ def _jam(step: Step, costs: Costs) -> str:
     step.find(MicrobatchOp)[0].jam = size
     step.before.append(stride := step.create("arith.constant", [], INDEX, value=size))
     step.loop.set_operand(2, stride.result)
-    _costs_for(step, costs, size).store(step)
+    chosen.store(step)
     step.commit()
     return ""
 

@@ -3,9 +3,17 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from fsdpc.passes.ir.costs import Costs
-from fsdpc.passes.ir.dialect import AllGatherOp, ProductsOp, ReduceScatterOp, SiteOp, weights_of
+from fsdpc.passes.ir.dialect import (
+    AllGatherOp,
+    ForwardOp,
+    ProductsOp,
+    ReduceScatterOp,
+    SiteOp,
+    weights_of,
+)
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.planner.forecast import (
@@ -15,10 +23,12 @@ from fsdpc.passes.planner.forecast import (
     parts_of_peak,
     reason_for,
 )
-from fsdpc.passes.planner.problem import Schedule
+from fsdpc.passes.planner.hosting import placements
+from fsdpc.passes.planner.lean import TIE
+from fsdpc.passes.planner.problem import Problem, Schedule
 from fsdpc.passes.planner.reader import problem_of
 from fsdpc.passes.planner.rounding import round_gathers
-from fsdpc.passes.planner.tradeoff import leanest_schedule, trade
+from fsdpc.passes.planner.tradeoff import estimate, leanest_schedule, trade
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Plan:
     forecast, and the ops say what is to become of them:
 
         weight          {resident}  or  {rounded}
-        forward         {level = 2}
+        forward         {level = 2}  or  {level = 3, offload}
         all_gather      {keep}   or  {ahead = 2, urgent}
         reduce_scatter  {sink}   or  {behind = 1}
     """
@@ -36,14 +46,18 @@ class Plan:
 
     def __call__(self, step: Step) -> None:
         costs = Costs.of(step)
+        budget = int(costs.budget * (1 - costs.margin))
+        if (hosted := _with_hosted_state(step, costs, budget)) != costs:
+            (costs := hosted).store(step)
         problem, shards = problem_of(step, costs)
         leanest = leanest_schedule(problem)
-        budget = int(costs.budget * (1 - costs.margin))
         # Measurements differ a little between steps, so a budget that we named stays good.
         if costs.goal == "bytes" and leanest.peak > costs.budget * (1 - costs.margin / 2):
             least = math.ceil(leanest.peak / (1 - costs.margin))
             rows = (_most_rows(step, costs, budget), costs.rows)
-            raise MemoryBudgetError(costs.budget, least, parts_of_peak(leanest, costs), rows)
+            inputs = sum(costs.at_size(op.input_bytes) for op in step.find(ForwardOp, step.body))
+            host = round(costs.movable + inputs), costs.host_budget
+            raise MemoryBudgetError(costs.budget, least, parts_of_peak(leanest, costs), rows, host)
         # The margin in an automatic budget is ours, so it is no reason to refuse a job.
         budget = leanest.peak if costs.goal == "min" else max(budget, leanest.peak)
         schedule = trade(problem, budget, costs.spare)
@@ -61,6 +75,23 @@ class Plan:
                 reason = f"{reason}; it hides the last reductions".removeprefix("; ")
             also, why = notes.get(shard, ("", ""))
             shard.op.set(decision=decision + also, reason="; ".join(filter(None, (reason, why))))
+
+
+def _with_hosted_state(step: Step, costs: Costs, budget: int) -> Costs:
+    """The fastest that fits, or else the leanest. The pass `jam` may have chosen already."""
+
+    def build(costs: Costs) -> Problem:
+        return problem_of(step, costs)[0]
+
+    def cost(costs: Costs, problem: Problem) -> float:
+        return estimate(problem, budget, costs.spare) + costs.hosting_seconds
+
+    if not costs.most_hosted:
+        return costs
+    if not (found := list(islice(placements(costs, build, budget), 1 if step.group > 1 else 2))):
+        tried = costs, replace(costs, host_state=costs.most_hosted)
+        return min(tried, key=lambda each: leanest_schedule(build(each)).peak)
+    return found[len(found) > 1 and TIE * cost(*found[1]) < cost(*found[0])][0]
 
 
 def _most_rows(step: Step, costs: Costs, budget: int) -> int:
@@ -81,7 +112,10 @@ def _annotate(step: Step, schedule: Schedule, shards: list[Value]) -> None:
         sites = step.find(SiteOp, ops)
         for forward, site, level in zip(sites, problem.microbatch, levels, strict=True):
             if len(site.levels) > 1:
-                forward.set(level=level or None, reason=reason_for(level, site))
+                offloads = bool(site.levels[level].reloads)
+                forward.set(level=level - offloads or None, offload=offloads or None)
+                if forward.attrs.get("frees"):
+                    forward.set(reason=reason_for(level, site))
     slots = {(shards[each.bucket], each.first): slot for each, slot in schedule.placed_gathers}
     waits = {(shards[each.bucket], each.last + 1): wait for each, wait in schedule.placed_reduces}
     gap = 0

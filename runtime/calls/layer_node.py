@@ -81,6 +81,7 @@ class LayerCall:
         with compat.no_autocast():
             outputs = binding.halves.forward(list(args))
         count, dropping = len(binding.halves.differentiable), meter.activations.dropping
+        parked = meter.activations.parked
         results = [compat.without_base(each) for each in outputs[:count]]
         if (views := binding.views) is None:
             views = binding.views = binding.find_views(args, outputs[count:])
@@ -94,6 +95,8 @@ class LayerCall:
             else:
                 total += each.nbytes
                 note = dropping.get(place_of(each)) if dropping else None
+                if note is None and parked and (away := parked.get(compat.storage_id(each))):
+                    note = away.note(each)
                 # A result that was saved as it is would form a reference cycle with the node.
                 kept = each.detach() if id(each) in returned else compat.without_base(each)
                 saved.append(note or (kept, compat.version(each)))

@@ -152,8 +152,9 @@ class _Call:
             return value
         if (owner := self.hooks.owner(value)) is not None:
             return SavedWeight(*owner, value)
-        if not self.needs_copy(value):
-            return _Checked(value)
+        parked = self.iteration.meter.activations.parked.get(compat.storage_id(value))
+        if not self.needs_copy(value) or (parked and parked.pieces):
+            return parked.note(value) if parked else _Checked(value)
         return own_copy(self.iteration, value)
 
 
@@ -225,7 +226,7 @@ class _Replay:
                 raise RuntimeError(_CHANGED.format(f"The parameter {held.weight.name}", self.label))
             return tensor
         if not isinstance(held, _Checked):
-            return held
+            return held.rebuild() if isinstance(held, Note) else held
         if compat.version(held.tensor) != held.version:
             what = f"A tensor of shape {list(held.tensor.shape)}"
             raise RuntimeError(_CHANGED.format(what, self.label))

@@ -138,6 +138,8 @@ class SavedTensors:
             self.iteration.meter.recorder.site.saved += size
             if activations.dropping and (note := activations.dropping.get(place_of(tensor))):
                 return note
+            if activations.parked and (parked := activations.parked.get(storage)):
+                return parked.note(tensor)
         if profiler is not None:
             profiler.saved(tensor)
         if self.outer is not None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.calls.saved import SavedTensors, has_foreign_hooks
+from fsdpc.runtime.calls.saved import Note, SavedTensors, has_foreign_hooks
 from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.params.weight import Weight
@@ -47,6 +47,7 @@ class Rerun:
         # A checkpoint or an offloading hook is there to free the inputs too.
         keeps = graph.was_needed or (graph.has_small_inputs and not has_foreign_hooks())
         owners = iteration.calls.open if iteration else {}
+        parked = iteration.meter.activations.parked if iteration else {}
         for at, each in enumerate(args):
             if not isinstance(each, Tensor):
                 continue
@@ -63,6 +64,8 @@ class Rerun:
                 self.obstacle, self.held[at] = "its inputs were not kept", None
             elif at in graph.written:
                 self.held[at] = each.clone()
+            elif parked and (away := parked.get(compat.storage_id(each))):
+                self.held[at] = _Away(away.note(each), each)
             else:
                 self.versions[at] = compat.version(each)
 
@@ -77,7 +80,9 @@ class Rerun:
                 f"create_graph=True reached compiled code that cannot run again: {self.obstacle}. "
                 + _FIX
             )
-        args = [each.stand_in() if isinstance(each, _Unread) else each for each in self.held]
+        args = [
+            each.stand_in() if isinstance(each, _Unread | _Away) else each for each in self.held
+        ]
         for at, version in self.versions.items():
             if compat.version(args[at]) != version:
                 raise RuntimeError(MODIFIED.format(f"a tensor of shape {list(args[at].shape)}"))
@@ -151,3 +156,25 @@ class _Unread:
     def stand_in(self) -> Tensor:
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.requires_grad_(self.requires_grad)
+
+
+class _Port(torch.autograd.Function):
+    """Zeros that take no memory, and pass their gradient on to the input."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand(tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Away:
+    """An input that may be on the host, with its place in the graph. See Note [Parked inputs]."""
+
+    def __init__(self, note: Note, tensor: Tensor) -> None:
+        self.note, self.port = note, _Port.apply(tensor)
+
+    def stand_in(self) -> Tensor:
+        return self.note.rebuild() + self.port

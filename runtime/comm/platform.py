@@ -115,6 +115,14 @@ class Platform:
         """What this rank may fill with tensors, less a margin. It holds `in_use` bytes already."""
         return in_use + int(0.8 * _available_host_bytes() / world.local_ranks())
 
+    @functools.cached_property
+    def host_bytes(self) -> int:
+        """What a plan may pin by default. It is read once, before any is taken.
+
+        The other half is for the data loaders, for checkpoints and for the rounding of blocks.
+        """
+        return _available_host_bytes() // 2 // world.local_ranks()
+
     def total_bytes(self) -> int:
         """The device's memory. The ranks of one host divide the host's among them."""
         return _total_host_bytes() // world.local_ranks()

@@ -15,6 +15,11 @@ from torch._dynamo import eval_frame
 from torch.fx import GraphModule
 
 to_copy = torch.ops.aten._to_copy.default
+softmaxes = tuple(
+    getattr(torch.ops.aten, f"_{kind}softmax{half}")
+    for kind in ("", "log_")
+    for half in ("", "_backward_data")
+)
 hidden_views = (torch.ops.aten._unsafe_view.default,)
 matrix_products = tuple(
     getattr(torch.ops.aten, name).default

@@ -59,6 +59,10 @@ def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return any(getattr(each, "hook", None) is hook for each in wrapped)
 
 
+def has_optimizer_load_hook(optimizer: Any, hook: Any) -> bool:
+    return hook in optimizer._optimizer_load_state_dict_pre_hooks.values()
+
+
 def has_state_dict_hook(optimizer: Any, hook: Callable[..., Any]) -> bool:
     return hook in optimizer._optimizer_state_dict_post_hooks.values()
 

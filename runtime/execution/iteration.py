@@ -216,6 +216,7 @@ class Iteration:
                 found = usable(found, self.rounding_again)
             if kind == FORWARD:
                 meter.activations.planned = cursor.stop.level
+                meter.activations.place = cursor.stop.place
         if len(found) < len(weights):
             meter.left_plan = True
             found |= self._fetch_unplanned(kind, [w for w in weights if w not in found])
@@ -276,6 +277,8 @@ class Iteration:
         self.meter.recorder.pause()
         if self.meter.on_site is not None:
             self.meter.on_site(LOSS)
+        while self.meter.activations.at_loss:
+            self.meter.activations.at_loss.pop()()
         self.meter.recorder.begin(LOSS, LOSS)
         self.coordinator.comparisons.send()
         self.is_at_loss = self.cursor is not None and self.cursor.seek(LOSS, LOSS)

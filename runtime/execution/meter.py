@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 
 from fsdpc.runtime.comm.streams import Streams
-from fsdpc.runtime.execution.activations import Activations
+from fsdpc.runtime.execution.activations import NOWHERE, Activations
 from fsdpc.runtime.execution.plan_cache import Choice
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
@@ -43,10 +43,10 @@ class Meter:
         has_room = len(self.reports) < _MOST_REPORTS
         self.reports += other.reports if has_room or other.profiled else ()
 
-    def start(self, size: Size, profile: bool | None, share: float = 1.0) -> None:
+    def start(self, size: Size, profile: bool | None, mean: float = 0.0) -> None:
         """Starts a microbatch's trace. With `profile=None` it measures nothing, not even times.
 
-        `share` is the size of the step's mean microbatch, over this one's.
+        `mean` has the elements of a loop's mean microbatch, whose time the plan is to have.
         """
         streams, cache = self.streams, self.cache if self.choice.program else None
         self.timed = profile is False and cache is not None and cache.wants_times(size)
@@ -57,8 +57,15 @@ class Meter:
             self.recorder = Stopwatch(size, streams)
         else:
             self.recorder = Recorder(size)
-        self.left_plan, self.recorder.share = False, share
+        self.left_plan = False
+        if mean:
+            planned = self.cache.trace.size if self.cache and self.cache.trace else size
+            self.recorder.share = mean / max(size.elements, planned.elements)
         self.activations = cache.activations(self.choice.key) if cache else Activations()
+
+    def is_plain(self) -> bool:
+        """Whether this site needs no decision about tiles or the host."""
+        return self.profiler is None and self.activations.place is NOWHERE
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -11,11 +11,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from fsdpc.runtime.comm.backlog import Backlog
+from fsdpc.runtime.execution.activations import NOWHERE, Place
 from fsdpc.runtime.params.collectives import AllReduce, Bucket, Gather, Reduce, Reduction, Reuse
 from fsdpc.runtime.params.copies import Copies
 from fsdpc.runtime.params.gradients import Gradients
@@ -32,6 +33,7 @@ class Stop(NamedTuple):
     gathered: tuple[Gather, ...] = ()
     level: int = 0  # of recomputation
     member: int = 0  # of the group; see Note [Jamming]
+    place: Place = NOWHERE
 
 
 class Turns(Protocol):
@@ -53,6 +55,7 @@ class Program:
     buckets: dict[tuple[str, ...], Bucket] = field(default_factory=dict)
     rounding: Rounding = field(default_factory=dict)  # see Note [Rounded gathers]
     chunk: int = 0  # the tokens that a chunked loss takes at a time, if the plan says
+    host_state: int = 0  # bytes; see Note [Hosted state]
 
     @cached_property
     def resident_weights(self) -> frozenset[Weight]:
@@ -76,6 +79,7 @@ class Machine:
         self.live: dict[Gather, None] = {}
         self.parts: dict[int, list[Copy]] = {}  # left on fewer ranks, by bucket
         self.microbatches: deque[range] = deque()  # each is a group
+        self.parked: dict[tuple[str, int], list[list[Any]]] = {}  # see Note [Parked inputs]
         self.dry = False  # pass over ops without running them
         # Each by its bucket's first weight: the early gathers that have run, the program's reuse of
         # each, and the resident weights that the table lacks.
@@ -167,8 +171,21 @@ class Machine:
         self.microbatches.append(range(index, index + jam))
         return Stop(MICROBATCH, member=-1)
 
-    def forward(self, label: str, *gathered: Gather, level: int = 0, member: int = 0) -> Stop:
-        return Stop(FORWARD, label, gathered, level, member)
+    def forward(
+        self, label: str, *gathered: Gather, level: int = 0, member: int = 0, **settings: int
+    ) -> Stop:
+        place = NOWHERE
+        if settings:
+            place = Place([] if settings.pop("offload", False) else None, **settings)
+        if place.parked is not None:
+            self.parked.setdefault((label, member), []).append(place.parked)
+        return Stop(FORWARD, label, gathered, level, member, place)
+
+    def reload(self, label: str, member: int = 0) -> None:
+        """An input that this does not reach comes back when backward first reads it."""
+        for reference in self.parked[label, member].pop():
+            if not (self.dry or self.backlog.ops) and (parked := reference()) is not None:
+                parked.reload()
 
     def recompute(self, label: str, *gathered: Gather, level: int, member: int = 0) -> None:
         """Does nothing. The backward that follows rebuilds the activations at its first read."""

@@ -117,6 +117,11 @@ class Scheduler:
             self.repeats = len(self.calls) > 1 and len(self.last_step) != 1
             self.calls, self.last_step = deque(), self.calls
 
+    def host_state(self) -> int | None:
+        """The most that the latest step's calls want on the host, or None if none has a plan."""
+        plans = ((cache.plans.get(key), count) for cache, key, count in self.last_step)
+        return max((p.program(count).host_state for p, count in plans if p), default=None)
+
     def first_plan(self) -> tuple[Program, int] | None:
         """The program for a step's first call, if it has one, and the bytes that it leaves.
 

@@ -17,7 +17,8 @@ from fsdpc.runtime.comm.channel import each_field
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.model.boundary import Boundary
-from fsdpc.runtime.model.optimizers.footprint import footprint
+from fsdpc.runtime.model.optimizers.footprint import footprint, movable_state
+from fsdpc.runtime.model.optimizers.hosting import staging_bytes
 from fsdpc.runtime.params.meshes import Link
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.rounded import is_worth_rounding
@@ -80,7 +81,11 @@ class Measurements:
         accounted = shards + existing + gradients + self._planned_bytes(profiler)
         other = max(other, platform.allocated_bytes() - accounted)
         usable = platform.usable_bytes(accounted + other)
-        return Baseline(usable, shards, state, step, other, total=platform.total_bytes())
+        found = Baseline(usable, shards, state, step, other, platform.total_bytes())
+        if not platform.is_accelerator:
+            return found._replace(existing=existing)
+        sizes = [size for each in movable_state(own.weights).values() for size in each.values()]
+        return Baseline(*found[:6], platform.host_bytes, sum(sizes), staging_bytes(sizes), existing)
 
     def _planned_bytes(self, profiler: Profiler | None) -> int:
         """The live bytes that plans count by themselves: unsharded copies, what other calls hold

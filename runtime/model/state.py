@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.saved import SavedTensors
@@ -27,8 +28,8 @@ from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import materialise, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
 from fsdpc.runtime.model.measurements import Measurements
-from fsdpc.runtime.model.optimizers import early
-from fsdpc.runtime.model.optimizers.footprint import outgrew
+from fsdpc.runtime.model.optimizers import early, hosting
+from fsdpc.runtime.model.optimizers.footprint import movable_state, outgrew
 from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.param_set import ParamSet
@@ -48,6 +49,8 @@ class Compiler(Protocol):
     def capturing(self) -> AbstractContextManager[None]: ...
 
     def spare(self, baseline: Baseline, generating: bool) -> int: ...
+
+    def unplanned_host_state(self, baseline: Baseline) -> int: ...
 
     def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
 
@@ -93,6 +96,7 @@ class ModelState:
         self.optimizer_event: Any = None
         self.refreshed_in: weakref.ref[Any] | None = None  # a scope
         self.registrations = -1
+        self.hosted_bytes = 0  # of optimizer state
         self.measurements: Measurements = Measurements(self)
 
     def add_weight(self, weight: Weight, param: DTensor) -> None:
@@ -191,6 +195,9 @@ class ModelState:
         subject = {"what": what, "training": self.model.training, "compiled": self.compiling}
         with self.scheduler.iteration(subject, size, microbatches, check) as started:
             self.refreshed_in = weakref.ref(self.coordinator.scopes[-1])
+            if (program := started[0].program) and program.host_state > self.hosted_bytes:
+                for optimizer, weights in self.host(program.host_state).items():
+                    hosting.evict(optimizer, weights)
             if self.maybe_empty:
                 materialise.check_initialised(self.model)
                 self.maybe_empty = False
@@ -307,6 +314,19 @@ class ModelState:
         """Frees the weights kept for pending backwards, which will gather them again."""
         for iteration in at_loss(self.params, self.coordinator):
             iteration.drop_weights()
+
+    def host(self, wanted: int | None = None) -> dict[Optimizer, set[Weight]]:
+        """Each optimizer's weights whose state is to be on the host. See Note [Hosted state]."""
+        if wanted is None and self.peers.platform.is_accelerator:
+            wanted = self.scheduler.host_state()
+            if wanted is None:
+                wanted = self.hosted_bytes or self.compiler.unplanned_host_state(self.baseline())
+        self.hosted_bytes = wanted = wanted or 0
+        found = {}
+        for optimizer, sizes in movable_state(self.weights).items() if wanted else ():
+            found[optimizer] = hosting.chosen(sizes, wanted)
+            wanted -= sum(sizes[weight] for weight in found[optimizer])
+        return found
 
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None:
         self.coordinator.end_suspended()

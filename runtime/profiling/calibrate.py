@@ -21,6 +21,7 @@ _REPEATS = 4
 # The first round warms up, and absorbs the ranks' different times of arrival.
 _ROUNDS = (1, _REPEATS, _REPEATS)
 _FASTEST_COPY = 1e-11  # seconds per byte, for a clock too coarse to see a small probe
+_HOST_PROBE = 16 << 20  # bytes; enough to hide the latency of a copy
 
 
 class LinkCosts(NamedTuple):
@@ -62,7 +63,8 @@ def prepare_probes(
     shard_bytes = typical_bytes // comm.size
     within = _link_probe(comm, typical_bytes)
     across = _link_probe(replica_comm, shard_bytes) if replica_comm else None
-    copy = _copy_probe(comm, shard_bytes) if offloads else None
+    copied = shard_bytes if offloads else min(typical_bytes, _HOST_PROBE)
+    copy = _copy_probe(comm, copied) if offloads or comm.platform.is_accelerator else None
 
     def measure(channel: Channel) -> LinkCosts:
         costs = within(channel)

@@ -50,10 +50,15 @@ class Baseline(NamedTuple):
     optimizer_step: int = 0  # temporaries of its step
     other: int = 0  # other sharded models and, on a GPU, whatever else is allocated
     total: int = 0  # the device's memory, of which a budget such as "80%" is a share
+    host: int = 0  # what a plan may fill of the host's memory by default
+    movable: int = 0  # of `optimizer`; see Note [Hosted state]
+    staging: int = 0
+    existing: int = 0  # of `optimizer`, which is on the device already
 
     def worst(self, other: Baseline) -> Baseline:
         usable, total = min(self.usable, other.usable), min(self.total, other.total)
-        return Baseline(*map(max, self, other))._replace(usable=usable, total=total)
+        host = min(self.host, other.host)
+        return Baseline(*map(max, self, other))._replace(usable=usable, total=total, host=host)
 
 
 @dataclass
@@ -79,6 +84,9 @@ class Site:
     operand_share: float = 0.0
     operand_bytes: int = 0
     chunk: int = 0  # the tokens that its loss took at a time, if that ran in chunks
+    input_bytes: int = 0  # that the host could take; see Note [Parked inputs]
+    tile: int = 0  # tokens, if it ran in tiles
+    room: int = 0  # the bytes that it then took
 
     def join(self, other: Site) -> Site:
         complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
@@ -99,6 +107,9 @@ class Site:
             max(self.operand_share, other.operand_share),
             max(self.operand_bytes, other.operand_bytes),
             max(self.chunk, other.chunk),
+            max(self.input_bytes, other.input_bytes),
+            max(self.tile, other.tile),
+            max(self.room, other.room),
         )
 
 
@@ -119,7 +130,23 @@ class Trace:
         return sum(site.saved for site in self.sites)
 
     def join(self, other: Trace) -> Trace:
-        """A trace in which both fit: each one's sites, in its order, at the larger cost."""
+        """A trace in which both fit: each one's sites, in its order, at the larger cost.
+
+        Tiles are for larger inputs, and count memory in another way, so their trace's memory wins.
+        """
+        if self.is_tiled != other.is_tiled:
+            tiled, plain = (self, other) if self.is_tiled else (other, self)
+            unmeasured = dict[str, Any](peak=0, live=0, saved=0, frees=[], shares=[], input_bytes=0)
+            sites = [replace(site, **unmeasured) for site in plain.sites]
+            joined = tiled._join(replace(plain, sites=sites, size=tiled.size))
+            return replace(joined, optimizer_seconds=self.optimizer_seconds)
+        return self._join(other)
+
+    @property
+    def is_tiled(self) -> bool:
+        return any(site.tile for site in self.sites)
+
+    def _join(self, other: Trace) -> Trace:
         labels = [[(site.kind, site.label) for site in trace.sites] for trace in (self, other)]
         matcher = difflib.SequenceMatcher(None, labels[0], labels[1], autojunk=False)
         sites: list[Site] = []

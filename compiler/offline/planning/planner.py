@@ -24,7 +24,7 @@ from fsdpc.compiler.offline.platform import OfflinePlatform
 from fsdpc.compiler.offline.rehearsal import Rehearsal, rehearse
 from fsdpc.compiler.offline.repeats import Unlike
 from fsdpc.compiler.offline.workloads import adapters
-from fsdpc.compiler.offline.workloads.optimizers import Update, update_of
+from fsdpc.compiler.offline.workloads.optimizers import Update, state_sizes, update_of
 from fsdpc.compiler.offline.workloads.state import HOST_MEMORY, State
 from fsdpc.compiler.schedule.importer import declare, import_step, source_of
 from fsdpc.compiler.schedule.lowering import (
@@ -44,9 +44,12 @@ from fsdpc.passes.planner.tradeoff import leanest_schedule
 from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.plan import Plan
 from fsdpc.runtime.comm.headroom import THREAD_BYTES, outside_allocator
+from fsdpc.runtime.model.optimizers.hosting import staging_bytes
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 
+_HOST_SHARE = 2  # the default host budget over the device's memory; half of a usual host's
+_TILED_SHARE = 0.1  # of the budget; a layer that saves less gains little by tiles
 _KINDS = {"other": "reference_model"}
 
 
@@ -90,9 +93,8 @@ class Planner:
         # To skip may take a second model, and a function must first show that it gives one.
         skips = self.may_skip and (self.source.is_config or bool(self.rehearsals))
         try:
-            return rehearse(
-                example, self.layers, platform, *settings, *parallel, skips=skips, trains=job.trains
-            )
+            given = example, self.layers, platform, *settings, *parallel
+            return rehearse(*given, skips=skips, trains=job.trains, tiled=job.tiled)
         except (PlanError, Unlike):
             raise
         except Exception as error:
@@ -145,7 +147,27 @@ class Planner:
         rings = job.rings[: 1 + (job.expert_parallel > 1)]
         links = [self.hardware.link(ring, job.replicas) for ring in rings]
         copy = links[0][0].copy_seconds_per_byte or 1 / self.hardware.device.host_bytes_per_second
-        return [(link._replace(copy_seconds_per_byte=copy * job.offload), n) for link, n in links]
+        return [(link._replace(copy_seconds_per_byte=copy), note) for link, note in links]
+
+    def host_limit(self, job: Job) -> int:
+        """A script that checkpoints by hand is forecast with no host tier, as FSDP2 is."""
+        device = self.hardware.device
+        if job.checkpointing != AUTO or not device.multiprocessors:
+            return 0
+        if job.host_budget is not None:
+            return job.host_budget
+        return 0 if job.budget == "min" else _HOST_SHARE * device.memory_bytes
+
+    def in_tiles(self, job: Job) -> Job | None:
+        """The job with tiles, if those could be of use."""
+        is_open = job.checkpointing == AUTO and job.budget != "min" and job.compiled_layers
+        if job.tiled or not is_open or not self.source.is_config:
+            return None
+        trace = self.rehearsal(job).trace
+        if max(site.saved for site in trace.sites) < _TILED_SHARE * self.limit(job):
+            return None
+        tiled = replace(job, tiled=True)
+        return tiled if self.rehearsal(tiled).trace.is_tiled else None
 
     def limit(self, job: Job) -> int:
         return job.budget if isinstance(job.budget, int) else self.hardware.device.usable_bytes
@@ -162,6 +184,8 @@ class Planner:
             lowerings, steps, fit = zip(*map(self._lower, job.passes), strict=True)
             outcome = self.outcome(job, steps)
             self.planned[job] = replace(outcome, fits=outcome.fits and all(fit)), lowerings[0]
+            if not self.planned[job][0].fits and (tiled := self.in_tiles(job)):
+                self.planned[job] = self.plan(tiled)
         return self.planned[job]
 
     def _lower(self, job: Job) -> tuple[Lowering, Step, bool]:
@@ -189,9 +213,12 @@ class Planner:
         """Whether the leanest plan would, which is much quicker to find than the best."""
         if self.least_state(job) > self.limit(job):
             return False
+        return self._may_fit(job) or bool((tiled := self.in_tiles(job)) and self._may_fit(tiled))
+
+    def _may_fit(self, job: Job) -> bool:
         # Ranks do not share activations, and these are known without running a pass.
         sites = self.rehearsal(job).trace.sites
-        freed = sum(max([0, *site.frees]) for site in sites)
+        freed = sum(max([0, *site.frees]) + site.input_bytes for site in sites)
         if max(site.live for site in sites) - freed > self.limit(job):
             return False
         peaks = map(self._lean_peaks, job.passes)
@@ -203,10 +230,13 @@ class Planner:
         """
         plans, copies = self.plans(job), 1 + 2 * (job.optimizer == "adamw")
         used = 0 if job.offload else plans.weight_bytes + copies * plans.trained_bytes
-        return used // job.span
+        moments = (copies - 1) * plans.trained_bytes // job.span * (not job.offload)
+        return used // job.span - min(moments, self.host_limit(job))
 
     def least_peak(self, job: Job) -> int:
-        return max(min(self._lean_peaks(each)) for each in job.passes)
+        peak = max(min(self._lean_peaks(each)) for each in job.passes)
+        tiled = self.in_tiles(job) if peak > self.allowed_peak(job) else None
+        return self.least_peak(tiled) if tiled else peak
 
     def _lean_peaks(self, job: Job) -> Iterator[int]:
         """With each of the two sets of buckets that a lowering may take."""
@@ -214,7 +244,8 @@ class Planner:
         before = PIPELINE[PIPELINE.index(Bucket()) + 1 : PIPELINE.index(Plan())]
         for resize in (False, True):
             step = Lowering(imported, [Bucket(resize=resize), *before]).run()
-            yield leanest_schedule(problem_of(step, Costs.of(step))[0]).peak
+            for hosted in {0, (costs := Costs.of(step)).most_hosted}:
+                yield leanest_schedule(problem_of(step, replace(costs, host_state=hosted))[0]).peak
 
     def state(self, job: Job, pads: bool = False) -> State:
         plain = replace(job, offload=False, trains=True)
@@ -261,6 +292,10 @@ class Planner:
             optimizer_step=state.update.temporaries,
             other=state.reference,
         )
+        if not pads:
+            sizes = state_sizes(job.optimizer, weights)
+            costs = replace(costs, host_budget=self.host_limit(job), movable=sum(sizes))
+            costs = replace(costs, staging=staging_bytes(sizes))
         if jams:
             threads = THREAD_BYTES * bool(self.hardware.device.multiprocessors)
             costs = replace(costs, most_jammed=MOST_JAMMED, member_bytes=threads)
@@ -293,7 +328,7 @@ class Planner:
             expert += taken * (exchange.kind == ALL_TO_ALL)
             tensor += taken * (exchange.kind != ALL_TO_ALL)
         state = self.state(job, pads=is_fsdp2)
-        optimizer = self._update_seconds(job, state.update)
+        optimizer = max(self._update_seconds(job, state.update), Costs.of(steps[0]).hosting_seconds)
         tokens = rehearsals[0].tokens * count / job.tensor_parallel  # a rank's
         rate = tokens / (seconds + optimizer)
         fullest = max(forecasts, key=lambda each: each.peak)
@@ -318,7 +353,7 @@ class Planner:
             rate * job.world_size,
             rate,
             sum(each.flops for each in rehearsals) * count * job.world_size,
-            state.host,
+            state.host + costs.host_bytes(steps[0]),
             job.checkpointing,
             steps[0].group,
             layer_levels(steps[0]) if job.checkpointing == AUTO else [],

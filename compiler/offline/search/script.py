@@ -24,6 +24,8 @@ def script_of(job: Job) -> list[str]:
         options["offload_policy"] = "fsdpc.CPUOffloadPolicy()"
     if job.budget != "auto":
         options["memory_budget"] = str(job.budget) if isinstance(job.budget, int) else '"min"'
+    if job.host_budget is not None:
+        options["host_budget"] = str(job.host_budget)
     if job.checkpointing != AUTO:
         options["recompute"] = "False"
     if job.checkpointing not in (AUTO, "none"):

@@ -46,6 +46,13 @@ def update_of(
     )
 
 
+def state_sizes(optimizer: str, weights: Sequence[Weight]) -> list[int]:
+    """Of each weight's state that may go to the host. See Note [Hosted state]."""
+    if optimizer not in ("adamw", "adamw-fused", "sgd"):
+        return []
+    return [update_of(optimizer, [each], ()).state for each in weights if each.trainable]
+
+
 def _size(weights: Sequence[Weight]) -> int:
     return sum(weight.shard_bytes for weight in weights)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
-from fsdpc.passes.ir.dialect import RecomputeOp, SiteOp, backward_of
+from fsdpc.passes.ir.dialect import RecomputeOp, ReloadOp, SiteOp, backward_of
 from fsdpc.passes.ir.op import Op
 from fsdpc.passes.ir.step import Step
 
 
 @dataclass(frozen=True)
 class InsertRecomputes:
-    """Needs the collectives in their places. A recomputation shares its backward's gathers.
+    """Needs the collectives in their places. A recomputation shares its backward's gathers. What a
+    forward offloaded is reloaded one site before its backward.
 
     forward(%v) {level = 2}; loss          forward(%v) {level = 2}; loss
     backward(%w)                     =>    recompute(%w) {level = 2}; backward(%w)
@@ -20,16 +23,20 @@ class InsertRecomputes:
     needs = ("overlap-reductions",)
 
     def __call__(self, step: Step) -> None:
-        step.remove(set(step.find(RecomputeOp)))
+        step.remove({*step.find(RecomputeOp), *step.find(ReloadOp)})
         for ops in step.segments():
-            made: dict[Op, Op] = {
-                backward: step.create(
-                    "fsdp.recompute", backward.reads, like=backward, layer=op.layer, level=op.level
-                )
-                for op, backward in backward_of(step.find(SiteOp, ops)).items()
-                if op.level
-            }
-            for backward, recompute in made.items():
-                recompute.set(member=backward.attrs.get("member"))
-            ops[:] = [each for op in ops for each in (made.get(op), op) if each is not None]
+            sites = step.find(SiteOp, ops)
+            earlier, made = (
+                dict(zip(sites[1:], sites, strict=False)),
+                defaultdict[Op, list[Op]](list),
+            )
+            for op, backward in backward_of(sites).items():
+                attrs: dict[str, Any] = {"layer": op.layer, "like": backward}
+                attrs |= {"member": op.member} if "member" in op.attrs else {}
+                if op.offload:
+                    made[earlier[backward]].insert(0, step.create("fsdp.reload", [], **attrs))
+                if op.level:
+                    again = step.create("fsdp.recompute", backward.reads, level=op.level, **attrs)
+                    made[backward].append(again)
+            ops[:] = [each for op in ops for each in (*made.get(op, ()), op)]
         step.commit()

@@ -136,7 +136,7 @@ def run_microbatches(
     # Profile the last of the largest microbatches, because the first may compile kernels.
     largest = max(range(count), key=lambda index: (sizes[index], index), default=None)
     size = functools.reduce(Size.union, sizes, Size())
-    share = sum(each.elements for each in sizes) / (count * size.elements or 1) or 1.0
+    mean = sum(each.elements for each in sizes) / count if count > 1 else 0.0
     orders = model_state.scheduler.orders[name]
     own = (own or Microbatches(count, None, count, count))._replace(order=orders.allowed)
     with model_state.iteration(name, size, own, check) as (iteration, profile):
@@ -157,7 +157,7 @@ def run_microbatches(
             watch = Watch(state, peers.platform, is_first, peers_match)
 
         def one(index: int) -> None:
-            iteration.meter.start(size, profile if index == largest else None, share)
+            iteration.meter.start(size, profile if index == largest else None, mean)
             run(index)
             iteration.calls.tokens = {}
             iteration.meter.finish()

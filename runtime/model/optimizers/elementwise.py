@@ -14,7 +14,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.optimizers.shards import Entry, Place, State, hollow_twin
+from fsdpc.runtime.model.optimizers.shards import Entry, Place, State, hollow_twin, places_of
 from fsdpc.runtime.params.weight import Weight
 
 # The tensors of a parameter's size that each of torch's optimizers keeps: some always, and one more
@@ -34,6 +34,21 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     return type(optimizer) in STATE and not any(
         group.get("differentiable") for group in optimizer.param_groups
     )
+
+
+def state_copies(optimizer: optim.Optimizer) -> dict[Weight, int]:
+    """Each weight's state over its own size. Empty for an optimizer that is not one of torch's.
+
+    Only a step would show such an optimizer's state, and planning must not run the script's code.
+    Its state is measured once it exists; see `outgrew` in footprint.py.
+    """
+    groups = optimizer.param_groups
+    return {
+        weight: always + sum(bool(groups[number].get(name)) for name in settings)
+        for kind, (always, settings) in STATE.items()
+        if isinstance(optimizer, kind)
+        for weight, (number, _) in places_of(optimizer).items()
+    }
 
 
 def largest_group(sizes: Sequence[int], is_cpu: bool) -> int:

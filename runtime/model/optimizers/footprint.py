@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,14 +10,27 @@ from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of
-from fsdpc.runtime.model.optimizers.elementwise import STATE, is_elementwise, largest_group
+from fsdpc.runtime.model.optimizers.elementwise import is_elementwise, largest_group, state_copies
+from fsdpc.runtime.model.optimizers.hosting import is_hosted, movable
 from fsdpc.runtime.model.optimizers.shards import entries_of, places_of
 from fsdpc.runtime.model.optimizers.steps import find_live, watch_steps
-from fsdpc.runtime.model.parameter import successor
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.tensors.owners import weight_of
 
 _COUNTER_BYTES = 16  # for each weight, such as its step count
+
+
+def optimizers_of(weights: Collection[Weight]) -> list[Optimizer]:
+    def is_theirs(optimizer: Optimizer) -> bool:
+        return any(weight in weights for weight in places_of(optimizer))
+
+    return list(filter(is_theirs, watch_steps().known)) or list(filter(is_theirs, find_live()))
+
+
+def movable_state(weights: Sequence[Weight]) -> dict[Optimizer, dict[Weight, int]]:
+    """See Note [Hosted state]."""
+    trainable = {weight for weight in weights if weight.trainable}
+    found = optimizers_of(trainable) if trainable else []
+    return {optimizer: movable(optimizer, trainable) for optimizer in found}
 
 
 def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, int, int]:
@@ -25,12 +38,9 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
     trainable = {weight for weight in weights if weight.trainable}
     if not trainable:
         return 0, 0, 0
-    optimizers = [each for each in watch_steps().known if not trainable.isdisjoint(places_of(each))]
-    if not optimizers:
-        optimizers = [each for each in find_live() if not trainable.isdisjoint(places_of(each))]
-        if not optimizers and assume_one:  # not built yet, so allow for AdamW
-            total = sum(weight.shard_bytes for weight in trainable)
-            return 2 * total, total, 0
+    if not (optimizers := optimizers_of(trainable)) and assume_one:  # so allow for AdamW
+        total = sum(weight.shard_bytes for weight in trainable)
+        return 2 * total, total, 0
     state = step = existing = 0
     for optimizer in optimizers:
         mine = [weight for weight in places_of(optimizer) if weight in trainable]
@@ -39,7 +49,7 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
             with compat.no_torch_function():
                 lasting, passing = algorithm.footprint(entries)
         else:
-            copies = _state_copies(optimizer)
+            copies = state_copies(optimizer)
             lasting = sum(copies.get(weight, 0) * weight.shard_bytes for weight in mine)
             passing = _step_bytes(optimizer, mine, max(copies.values(), default=1))
         state, step = state + lasting, max(step, passing)
@@ -47,22 +57,6 @@ def footprint(weights: Sequence[Weight], assume_one: bool = True) -> tuple[int, 
         owned = {id(weight.param) for weight in mine if weight.home == weight.comm.device}
         existing += _bytes([each for key, each in optimizer.state.items() if id(key) in owned])
     return max(state, existing), step, existing
-
-
-def _state_copies(optimizer: Optimizer) -> dict[Weight, int]:
-    """Each weight's state over its own size. Empty for an optimizer that is not one of torch's.
-
-    Only a step would show such an optimizer's state, and planning must not run the script's code.
-    Its state is measured once it exists; see `outgrew`.
-    """
-    return {
-        weight: always + sum(bool(group.get(name)) for name in settings)
-        for kind, (always, settings) in STATE.items()
-        if isinstance(optimizer, kind)
-        for group in optimizer.param_groups
-        for param in group["params"]
-        if (weight := weight_of(successor(param))) is not None
-    }
 
 
 def outgrew(weights: Sequence[Weight], planned: int) -> bool:
@@ -93,5 +87,6 @@ def _step_bytes(optimizer: Optimizer, weights: Sequence[Weight], copies: int) ->
 
 def _bytes(states: Any) -> int:
     """Counts the bytes in `states`: a shared tensor once, and a subclass by its inner tensors."""
-    tensors = {id(leaf): leaf for leaf in compat.tree_leaves(states) if isinstance(leaf, Tensor)}
+    leaves = (leaf for leaf in compat.tree_leaves(states) if not is_hosted(leaf))
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     return sum(part.nbytes for each in tensors.values() for part in compat.plain_parts(each))

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.optimizers import hosting
 from fsdpc.runtime.model.optimizers.algorithms import algorithm_of, check_possible
 from fsdpc.runtime.model.optimizers.blockwise import check_not_sharded_state
 from fsdpc.runtime.model.optimizers.elementwise import is_elementwise
@@ -89,10 +90,17 @@ def _view_of(optimizer: Optimizer) -> View | None:
         seen.views.pop(optimizer, None)
         if not (view := View(optimizer)).weights:
             return None
+        if not compat.has_optimizer_load_hook(optimizer, before_load):
+            optimizer.register_load_state_dict_pre_hook(before_load)
         seen.known.add(optimizer)
         complete_state_dicts(optimizer)
         seen.views[optimizer] = view
     return view
+
+
+def before_load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    if (view := _view_of(optimizer)) is not None and (hosted := view.hosted(optimizer)):
+        hosting.load_around(optimizer, saved, hosted)
 
 
 @torch.compiler.disable

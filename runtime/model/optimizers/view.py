@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from fsdpc.runtime import compat
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.scheduler import Scheduler
-from fsdpc.runtime.model.optimizers import algorithms, early, elementwise
+from fsdpc.runtime.model.optimizers import algorithms, early, elementwise, hosting
 from fsdpc.runtime.model.optimizers.shards import Place, hollow_twin, places_of
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
@@ -30,6 +30,8 @@ class _Model(Protocol):
     coordinator: Coordinator[Any]
     params: ParamSet
     scheduler: Scheduler
+
+    def host(self) -> dict[Optimizer, set[Weight]]: ...
 
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None: ...
 
@@ -106,18 +108,31 @@ class View:
 
     def _update(self, optimizer: Optimizer) -> None:
         due, is_divisible = self.with_gradients(), elementwise.is_elementwise(optimizer)
+        hosted = self.hosted(optimizer)
+        is_hosting = is_divisible and bool(hosted or hosting.is_in_use())
+        sizes = hosting.movable(optimizer, self.places) if is_hosting else {}
 
         def update(weights: Sequence[Weight] | None) -> None:
             part = due if weights is None else {w: due.pop(w) for w in weights if w in due}
             try:
-                (elementwise.step if is_divisible else algorithms.step)(optimizer, part)
+                if is_hosting:
+                    hosting.step(optimizer, part, sizes, hosted)
+                else:
+                    (elementwise.step if is_divisible else algorithms.step)(optimizer, part)
             finally:
                 mark_written(part)
 
-        if models := self.models():
-            early.step(models[0].scheduler, optimizer, self.weights, update)
-        else:
-            update(None)
+        try:
+            if models := self.models():
+                early.step(models[0].scheduler, optimizer, self.weights, update)
+            else:
+                update(None)
+        finally:
+            if is_hosting:
+                hosting.finish(self.weights[0])
+
+    def hosted(self, optimizer: Optimizer) -> set[Weight]:
+        return {weight for model in self.models() for weight in model.host().get(optimizer, ())}
 
 
 def mark_written(weights: Iterable[Weight]) -> None:

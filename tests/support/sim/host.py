@@ -29,6 +29,8 @@ def _is_by_design(place, event, step):
         # Offloaded gradients land at the end of backward, or once later ones are on their way.
         or called_from(*_COPYING_OUT, "Gradients.complete")
         or (called_from(*_COPYING_OUT, "Gradients.receive") and not event.is_latest())
+        # The script may read optimizer state that is on the host.
+        or called_from("CudaStreams.synchronize", "finish")
         # The script or the optimizer is about to write to shards that may be being copied in.
         or called_from("CudaStreams.synchronize", "_end_outermost")
         or called_from("CudaStreams.synchronize", "ModelState.before_optimizer_step")

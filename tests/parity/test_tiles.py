@@ -1,0 +1,143 @@
+"""Layers that run a tile of tokens at a time, against one unsharded process."""
+
+import contextlib
+import re
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import fsdpc
+from fsdpc.compiler.capture import placement, tiles
+from fsdpc.compiler.schedule.planning import StepCompiler
+from fsdpc.passes.planner.forecast import MemoryBudgetError
+from fsdpc.runtime.execution.activations import Room
+from tests.parity.test_jamming import Loop
+from tests.runtime.test_budget import allocator_peak
+from tests.support import models
+from tests.support.jamming import always_jam
+from tests.support.oracle import Pair, shard
+
+
+@contextlib.contextmanager
+def always_tile(tokens=4):
+    """Tiles of about so many tokens, in all rows together."""
+    with (
+        mock.patch.object(StepCompiler, "room", lambda _: Room(0, 0, 1)),
+        mock.patch.multiple(placement, _WEIGHTS=0, _LEAST_SAVING=100),
+        mock.patch.object(tiles, "LEAST_TOKENS", tokens),
+    ):
+        yield
+
+
+SMALL = dict(vocab_size=37, hidden_size=16, num_hidden_layers=2, num_attention_heads=4)
+FAMILIES = {
+    "llama": dict(intermediate_size=40, num_key_value_heads=2),
+    "qwen3": dict(intermediate_size=40, num_key_value_heads=2, head_dim=8),
+    "gemma2": dict(intermediate_size=40, num_key_value_heads=2, head_dim=8),
+    "gpt2": dict(attn_pdrop=0, resid_pdrop=0, embd_pdrop=0),
+    "gpt_neox": dict(intermediate_size=40),
+}
+
+
+def language_model(family, rows, lengths, frozen=False, attention=None):
+    config = AutoConfig.for_model(family, **SMALL, **FAMILIES[family], use_cache=False)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    for name, param in model.named_parameters() if frozen else ():
+        param.requires_grad_("q_proj" in name)
+
+    def loss(model, seed):
+        ids = models.tokens(seed, rows, lengths[seed // 100 % len(lengths)])
+        return model(input_ids=ids, labels=ids).loss
+
+    return model, loss
+
+
+def train_tiled(kernels, tokens, *settings):
+    with always_tile(tokens):
+        pair = Pair(lambda: language_model(*settings), kernels=kernels).train(steps=4)
+    assert "run again, in tiles" in (text := str(fsdpc.explain(pair.model))), text
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", ["eager", "inductor"])
+def test_each_family(ranks, family, kernels):
+    ranks(2).run(train_tiled, kernels, 6, family, 2, [11])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings"),
+    [
+        (1, ("llama", 1, [16])),  # as long as it is wide
+        (4, ("llama", 4, [4])),  # as many rows and heads as tokens
+        (5, ("llama", 1, [13, 9, 12, 5])),
+        (4, ("llama", 2, [10], True)),
+        (4, ("llama", 2, [10], False, "eager")),
+    ],
+    ids=str,
+)
+def test_shapes_lengths_frozen_weights_and_eager_attention(ranks, tokens, settings):
+    ranks(2).run(train_tiled, "eager", tokens, *settings)
+
+
+def test_on_the_simulator(ranks):
+    ranks(2, "sim").run(train_tiled, "eager", 4, "llama", 2, [9])
+
+
+def jam_tiled():
+    with always_tile(), always_jam():
+        loop = Loop(lambda: language_model("llama", 1, [10])).train()
+    assert "in tiles" in loop.text and "groups of 4" in loop.text and not loop.seen.requests
+
+
+def test_with_jamming(ranks):
+    ranks(2).run(jam_tiled)
+
+
+class Mixes(models.Block):
+    """Its tokens meet in a mean, a running sum and a shift."""
+
+    def forward(self, x):
+        hidden = self.up(x - x.mean(0)).tanh()
+        return x + self.down(hidden.cumsum(0) / 9 + hidden.roll(1, 0) * hidden.sum(0).sigmoid())
+
+
+class Drops(models.Block):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 1e-9))
+
+
+def train_block(block):
+    with always_tile(2):
+        pair = Pair(lambda: (models.Net(block), models.square_loss)).train()
+    return bool(re.search("blocks.*in tiles", str(fsdpc.explain(pair.model))))
+
+
+@pytest.mark.parametrize(("block", "is_tiled"), [(Mixes, True), (Drops, False)])
+def test_ops_that_mix_tokens_run_whole_and_random_ones_rule_tiles_out(ranks, block, is_tiled):
+    assert ranks(2).run(train_block, block) == [is_tiled] * 2
+
+
+def peak_of_wide_layers(budget):
+    torch.manual_seed(0)
+    model, found = shard(models.Net(depth=3, width=32, hidden=2048), memory_budget=budget), []
+    with allocator_peak(found):
+        for seed in range(3):
+            model(models.rows(seed, 4096, 32)).square().mean().backward()
+            model.zero_grad()
+    return found[0], fsdpc.explain(model).peak_bytes
+
+
+def refuse_untiled(budget):
+    with mock.patch.object(tiles, "LEAST_TOKENS", 1 << 20), pytest.raises(MemoryBudgetError):
+        peak_of_wide_layers(budget)
+
+
+def test_a_budget_that_only_tiles_can_meet_holds_from_the_first_step(ranks):
+    budget = 20 << 20  # one wide value takes 32 MiB
+    for peak, forecast in ranks(2).run(peak_of_wide_layers, budget):
+        assert peak <= budget and forecast <= budget
+    ranks(2).run(refuse_untiled, budget)
