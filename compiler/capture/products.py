@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fsdpc.compiler.capture.footprint import bytes_of
 from fsdpc.compiler.capture.slices import copy_work, work
@@ -86,6 +86,11 @@ class WeightGradients:
                 continue
             if isinstance(output, Node) and (match := _product_behind(output)):
                 node, is_transposed = match
+                if node.target is not aten.mm.default:
+                    rows, dtype = len(output.meta["val"]), output.meta["val"].dtype
+                    product = Product(tensors.index(primal), (0, 0), dtype, rows)
+                    self.found.append(_Found(position, product, node, False, 0.0))
+                    continue
                 left, right = node.args[::-1] if is_transposed else node.args
                 operands = number(left, is_transposed), number(right, is_transposed)
                 product = Product(tensors.index(primal), operands, output.meta["val"].dtype)
@@ -102,6 +107,8 @@ class WeightGradients:
         if len(edges := node.next_functions) != self.inputs:
             return
         taken = {e[1]: each for each in self.found if (e := weight_at(edges, each.product.edge))}
+        profiler.site.lookups += [weight.id for weight, each in taken.items() if each.product.rows]
+        taken = {weight: each for weight, each in taken.items() if not each.product.rows}
         sources = {number // 2 for each in taken.values() for number in each.product.operands}
         operands = [self.operands[each] for each in sources]
         size = sympy.sympify(sum(size for size, _ in operands)).xreplace(sizes)
@@ -146,22 +153,26 @@ class WeightGradients:
 
         replaced = []
         for number, each in enumerate(self.found):
-            operands = each.node.args
+            operands: Any = each.node.args
             with graph.inserting_before(each.node):
+                operands = _looked_up(graph, each.node) if each.product.rows else operands
                 operands = (
                     tuple(map(transposed, operands[::-1])) if each.is_transposed else operands
                 )
                 call = graph.call_function(target, (*operands, number))
-            call.meta["val"] = each.node.meta["val"].new_empty(0)
+            call.meta["val"] = operands[0].meta["val"].new_empty(0)
             replaced.append(outputs[each.position])
             outputs[each.position] = call
         end.args = (tuple(outputs),)
         for node in replaced:
-            while node.target is not aten.mm.default:
+            while node.target is not aten.mm.default and node.target not in compat.scatters:
                 source = node.args[0]
                 graph.erase_node(node)
                 node = source
+            zeros = node.args[0] if node.target in compat.scatters else None
             graph.erase_node(node)
+            if zeros is not None and not zeros.users:
+                graph.erase_node(zeros)
         module.recompile()
 
 
@@ -170,12 +181,40 @@ def _is_transpose(node: Node) -> bool:
     return is_swap or node.target is aten.t.default
 
 
+def _is_lookup(node: Any) -> bool:
+    """True for an embedding's backward, as Inductor decomposes it: rows that add to zeros."""
+    if node.target not in compat.scatters[:3]:
+        return False
+    if "embedding" not in str(node.meta.get("original_aten")):  # indexing has other rules
+        return False
+    base, indices, rows = (compat.op_argument(node, each) for each in ("self", "indices", "values"))
+    if base.target is not aten.full.default or base.args[1] != 0 or len(indices) != 1:
+        return False
+    table, index, added = (each.meta["val"] for each in (base, *indices, rows))
+    is_plain = table.dim() == 2 and type(table.shape[0]) is int and index.dtype == torch.int64
+    return is_plain and added.dim() == index.dim() + 1
+
+
+def _looked_up(graph: Graph, node: Node) -> tuple[Node, Node]:
+    """The indices and the rows of an embedding's backward. A masked row, as of padding, is zero."""
+    (index,), rows, mask = (compat.op_argument(node, n) for n in ("indices", "values", "mask"))
+    if mask is not None:
+        value = rows.meta["val"]
+        options = {"dtype": value.dtype, "device": value.device}
+        zero = graph.call_function(aten.full.default, ([], 0), options)
+        rows = graph.call_function(aten.where.self, (mask, rows, zero))
+        zero.meta["val"], rows.meta["val"] = value.new_empty(()), value.new_empty(value.shape)
+    return index, rows
+
+
 def _product_behind(node: Any) -> tuple[Node, bool] | None:
     """The product that `node` is a transpose or a cast of, if nothing else reads it."""
     is_transposed, casts = False, 0
     while len(node.users) == 1 and casts <= 1:
         if node.target is aten.mm.default:
             return (node, is_transposed) if node.meta["val"].is_floating_point() else None
+        if _is_lookup(node):
+            return None if is_transposed else (node, False)
         if node.target in _CASTS and node.meta["val"].device == node.args[0].meta["val"].device:
             casts += 1
         elif _is_transpose(node):

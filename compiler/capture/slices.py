@@ -227,13 +227,12 @@ def cannot_tile(node: Node) -> bool:
         return node.op == "get_attr"
     is_function = getattr(node.target, "__module__", "") == "_operator"
     is_op = hasattr(node.target, "overloadpacket")
-    return not (is_op or is_function) or _may_draw(node) or _writes(node) or _is_unrepeatable(node)
+    return not (is_op or is_function) or _writes(node) or _is_unrepeatable(node)
 
 
-def _may_draw(node: Node) -> bool:
-    """A custom op may, unless it has a rate of dropout and that is zero."""
-    rate = compat.op_argument(node, "dropout_p")
-    return rate != 0 if rate is not None or _is_opaque(node) else _is_random(node)
+def may_draw(node: Node) -> bool:
+    """Inductor's random ops have no tag, and draw by themselves when they run uncompiled."""
+    return _is_random(node) or _is_opaque(node) or "inductor_rand" in _name(node)
 
 
 def _is_pinned(node: Node) -> bool:

@@ -11,6 +11,7 @@ The ops run one by one, with no generated kernels, so tiles are only for what wo
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -23,9 +24,10 @@ from torch import SymInt, Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fsdpc.compiler.capture.footprint import Footprint, is_alias
-from fsdpc.compiler.capture.slices import cannot_tile
+from fsdpc.compiler.capture.slices import cannot_tile, may_draw
 from fsdpc.compiler.capture.tokens import RESHAPES, SIZED, Axis, Rule, Shape, packet, rule_for
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.tiled import Drawing
 from fsdpc.runtime.compat.nested import tensors_in
 
 aten = torch.ops.aten
@@ -134,7 +136,7 @@ class _Analysis:
         tiled = list(filter(self.is_tiled, operands))
         sources = tiled or [each for each in operands if each in self.axes]
         rule = None
-        if sources and node in self.shapes:
+        if sources and node in self.shapes and not may_draw(node):
             rule = rule_for(node, sources[0], self.axes[sources[0]], self.shapes)
         if rule and any(rule.operands.get(each) != self.axes[each] for each in tiled):
             rule = None
@@ -259,14 +261,15 @@ class Run:
     def _last_uses(self, loop: _Loop) -> dict[Node, int]:
         return {n: at for at, node in enumerate(loop.nodes) for n in self.found.operands(node)}
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: list[Any], drawing: Drawing) -> list[Any]:
         """It empties `inputs`, so that each is freed after its last use."""
         found = self.found
         values = {node: each for node, each in zip(found.inputs, inputs, strict=False)}
         inputs.clear()
         for at, step in enumerate(self.steps):
             if isinstance(step, Node):
-                values[step] = self._whole(step, values)
+                with drawing(step) if may_draw(step) else contextlib.nullcontext():
+                    values[step] = self._whole(step, values)
             else:
                 values |= self._tiled(step, values)
             values = {node: each for node, each in values.items() if self.last.get(node, 0) > at}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -72,6 +73,8 @@ def import_step(
         for number, share in zip(sorted(site.writes), site.products, strict=False):
             if share:
                 declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
+        for number in site.lookups:
+            declarations[number].set(adds_rows=True)
         if site.kind != LOSS:
             attrs["layer"] = site.label
         elif chunk := max(each.chunk for each in trace.sites):
@@ -141,15 +144,16 @@ def _buffers(weight: Weight) -> dict[str, int]:
     """What the weight needs beside itself while each collective runs."""
     group, ranks, unsharded = weight.group, weight.comm.size, weight.unsharded_bytes
     comms, reduced = weight.comms, weight.reduced_bytes
-    copied = weight.layout.copies_gradient or weight.compute_dtype != weight.reduce_dtype
-    copied |= is_scaled_early(weight.reduce_dtype)
+    always = weight.layout.copies_gradient or is_scaled_early(weight.reduce_dtype)
+    copied = always or weight.compute_dtype != weight.reduce_dtype
+    buffer = functools.partial(comms.reduce_comm.transport.reduce_buffer, reduced, ranks=ranks)
     moved = unsharded * weight.layout.copies_gather
     # An offloaded result is cast on the device, before it goes to the host.
     is_cast = group.offloads and weight.reduce_dtype != weight.dtype
     return {
         "gather_buffer": comms.gather_comm.transport.gather_buffer(unsharded) + moved,
-        "reduce_buffer": comms.reduce_comm.transport.reduce_buffer(reduced, copied, ranks)
-        + is_cast * weight.layout.widest * weight.dtype.itemsize,
+        "reduce_buffer": buffer(copied) + is_cast * weight.layout.widest * weight.dtype.itemsize,
+        "only_casts": buffer(copied) - buffer(always) >= reduced,
     }
 
 

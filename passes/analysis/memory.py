@@ -95,9 +95,9 @@ class Memory(Observer):
             self.live[WEIGHTS] += size.unsharded + size.staged
             self.live[BUFFERS] += size.gather_buffer
         elif isinstance(flight.op, ReduceScatterOp):
-            self.sending[flight] = self.take_gradients(flight.shard) + size.sent
+            self.sending[flight] = self.take_gradients(flight.shard)
             self.live[UNSENT] += size.sent
-            self.live[BUFFERS] += size.reduce_buffer
+            self.live[BUFFERS] += size.buffer_beside(self.sending[flight])
         self.sample(flight.op, self)
 
     def wait(self, op: dialect.WaitOp, flight: Flight) -> None:
@@ -107,8 +107,8 @@ class Memory(Observer):
             self.live[BUFFERS] -= size.gather_buffer
             self.arrived += size.staged
         elif isinstance(flight.op, ReduceScatterOp):
-            self.live[BUFFERS] -= size.reduce_buffer
-            self.live[UNSENT] -= self.sending.pop(flight)
+            self.live[BUFFERS] -= size.buffer_beside(self.sending[flight])
+            self.live[UNSENT] -= self.sending.pop(flight) + size.sent
             self.deliver(flight.shard)
 
     def reshard(self, op: dialect.ReshardOp, flight: Flight) -> None:

@@ -42,6 +42,14 @@ class Sizes(NamedTuple):
     link: int = 0
     saved: int = 0  # the bytes of `unsharded` that a gather of codes does not send
     code_seconds: float = 0.0
+    widened: int = 0  # by the casts that `reduce_buffer` is for
+
+    def buffer_beside(self, local: int) -> int:
+        """The reduction's buffer, when the local gradient has so many bytes.
+
+        A sum needs no cast. A rank with one microbatch has no sum, and needs no more than this.
+        """
+        return self.reduce_buffer - self.widened * (local >= self.accumulated)
 
     @property
     def sent(self) -> int:
@@ -248,6 +256,7 @@ def _sizes(shard: Value, ranks: int) -> Sizes:
         weights[0].replicas,
         weights[0].parts,
         weights[0].link,
+        widened=sum(max((w.reduce_bytes or 0) - gradients[w], 0) for w in trained if w.only_casts),
     )
     rounded = [w for w in gathered if w.rounded]
     return with_rounded(exact, rounded) if rounded else exact

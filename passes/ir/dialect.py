@@ -65,6 +65,8 @@ class WeightOp(Declaration, name="fsdp.weight"):
     offloaded_bytes: Count | None = None  # of a shard that lives on the host
     gather_buffer: Count = 0  # needed beside the weight, from a gather's start to its wait
     reduce_buffer: Count = 0  # likewise for a reduce-scatter
+    adds_rows: bool = False  # an embedding, whose gradient adds in place; see Note [Products]
+    only_casts: bool = False  # that buffer is for a cast, which a sum of gradients has had already
     product_seconds: OfElements = 0  # of the one matrix product that is its gradient, if any is
 
     # A weight with a `gather_dtype` may be `rounded`: all of its gathers then send codes.

@@ -309,7 +309,7 @@ class Schedule:
         """What it adds, at most, to wait later for each reduction."""
         once, sizes = self.problem.copies == 1, [each.size for each in self.problem.buckets]
         return [
-            max(local + sizes[bucket].sent + sizes[bucket].reduce_buffer - once * kept, 0)
+            max(local + sizes[bucket].sent + sizes[bucket].buffer_beside(local) - once * kept, 0)
             for bucket, _, _, _, local, kept in self.reduces
         ]
 
@@ -342,8 +342,8 @@ class Schedule:
             if (bucket := problem.buckets[number]).sync:
                 held[2 * last + 2] += (sent := bucket.size.sent)
                 held[2 * wait + 1] -= local + sent
-                buffers[2 * last + 2] += bucket.size.reduce_buffer
-                buffers[2 * wait + 1] -= bucket.size.reduce_buffer
+                buffers[2 * last + 2] += bucket.size.buffer_beside(local)
+                buffers[2 * wait + 1] -= bucket.size.buffer_beside(local)
                 # The body's second trip has from its start whatever the first trip delivered.
                 repeated = problem.copies > 1 and last < 2 * problem.period
                 shards[2 * (min(wait, problem.period) if repeated else wait) + 1] += kept

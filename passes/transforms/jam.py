@@ -88,6 +88,8 @@ def _costs_for(step: Step, costs: Costs, size: int) -> Costs:
 
 def _added_in_place(op: SiteOp, costs: Costs) -> int:
     """The bytes of the site's gradients that a later member need not hold. See Note [Products]."""
+    if not op.reads and any(w.adds_rows for shard in op.writes for w in weights_of(shard)):
+        return round(costs.at_size(op.peak))  # it makes no tensor of the table's size
     weights = (w for shard in op.writes for w in weights_of(shard) if w.product_seconds)
     sizes = [costs.sizes(weight.result) for weight in weights]
     cast = (size.gradient for size in sizes if size.gradient != size.accumulated)

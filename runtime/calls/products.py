@@ -4,6 +4,9 @@ Note [Products]
 No other kernel reads such a product. So it can add straight into the gradient that the rank holds
 already, or wait until the program has a reduction to hide behind it. Autograd then gets None for
 that weight. This is done only where the product would have gone to the layer's node unseen.
+
+An embedding's gradient is such a product too, with a matrix of ones that is given by its indices.
+It adds only to the rows that were looked up, and never waits.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.unit_call import UnitCall
+from fsdpc.runtime.params.accumulator import add_rows
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.recorder import Recorder
 from fsdpc.runtime.profiling.trace import Site
@@ -30,6 +34,7 @@ class Product(NamedTuple):
     edge: int  # among the tensors that the region takes
     operands: tuple[int, int]  # equal numbers mean the same values, perhaps transposed
     dtype: torch.dtype  # of the gradient
+    rows: int = 0  # of an embedding, for which `left` has indices
 
 
 # Gives the call and the weight behind a region's input tensor, if its gradient may skip autograd.
@@ -80,7 +85,12 @@ class Products:
         if found and self._take(*found, product, left, right):
             self.gradients[number] = None
         else:
-            result, dtype = torch.mm(left, right), product.dtype
+            if product.rows:
+                result = right.new_zeros(product.rows, right.shape[-1])
+                add_rows(result, left, right)
+            else:
+                result = torch.mm(left, right)
+            dtype = product.dtype
             self.gradients[number] = result if result.dtype == dtype else result.to(dtype)
 
     def _take(
@@ -89,7 +99,7 @@ class Products:
         iteration = unit_call.iteration.for_backward()
         cursor = iteration.cursor
         deferred = cursor.machine.program.deferred if cursor and not cursor.finished else ()
-        defers = (unit_call.label, weight) in deferred
+        defers = (unit_call.label, weight) in deferred and not product.rows
         if not defers and weight.gradient.local is None:
             return False
         with compat.no_torch_function():
@@ -107,6 +117,8 @@ class Products:
                 product.dtype,
             )
             weight.gradient.deferred.append(functools.partial(_run_late, *late))
+        elif product.rows:
+            weight.gradient.add_lookups(left, right)
         else:
             weight.gradient.add_product(left, right, product.dtype)
         return True

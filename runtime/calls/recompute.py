@@ -76,7 +76,7 @@ def run_forward(
     if recipe is not None:
         for at in set(recipe.inputs).intersection(recipe.written):
             given[at] = compat.strided_copy(given[at])
-        random = _RandomState(iteration.coordinator.peers.device) if recipe.is_random else None
+        random = RandomState(iteration.coordinator.peers.device) if recipe.is_random else None
     outputs = kernels(inputs)
     call = _Call(iteration, given, outputs, results)
     if iteration.meter.profiler is not None:
@@ -136,7 +136,7 @@ class _Call:
                 profiler.copied.setdefault(each.untyped_storage(), set()).add(key)
         profiler.could_drop(frees, [recipe.work for recipe in recipes])
 
-    def drop(self, recipe: Rebuild, random: _RandomState | None) -> None:
+    def drop(self, recipe: Rebuild, random: RandomState | None) -> None:
         if not (freed := self.freed(recipe)):
             return
         held = [self._hold(self.inputs[at], at in recipe.written) for at in recipe.inputs]
@@ -187,7 +187,7 @@ class _Replay:
         iteration: Iteration,
         recipe: Rebuild,
         held: list[Any],
-        random: _RandomState | None,
+        random: RandomState | None,
         freed: int,
     ) -> None:
         self.iteration, self.recipe, self.held, self.random = iteration, recipe, held, random
@@ -233,7 +233,7 @@ class _Replay:
         return held.tensor
 
 
-class _RandomState:
+class RandomState:
     def __init__(self, device: torch.device) -> None:
         self.generators = [torch.default_generator]
         if device.type == "cuda":

@@ -103,5 +103,5 @@ def collectives_begun(kind: str = "cpu:gloo") -> dict[str, int]:
 
 
 def innermost_frames(threads: Iterable[threading.Thread]) -> list[FrameType]:
-    frames = sys._current_frames()
-    return [frames[each.ident] for each in threads if each.ident in frames]
+    # A variable that held this thread's frame too would make a cycle, and keep every tensor alive.
+    return list(filter(None, map(sys._current_frames().get, (each.ident or 0 for each in threads))))

@@ -13,6 +13,10 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
 
 
+def add_rows(total: Tensor, indices: Tensor, rows: Tensor) -> None:
+    total.index_add_(0, indices.reshape(-1), rows.reshape(-1, rows.shape[-1]).to(total.dtype))
+
+
 class Accumulator:
     """Methods that take the parameter need its `__torch_function__` turned off."""
 
@@ -45,6 +49,10 @@ class Accumulator:
             self.local = self._sum().addmm_(left, right)
         else:
             self.local = self._sum().add_(torch.mm(left, right))
+
+    def add_lookups(self, indices: Tensor, rows: Tensor) -> None:
+        add_rows(total := self._sum(), indices, rows)
+        self.local = total
 
     def run_deferred(self) -> None:
         while self.deferred:

@@ -87,6 +87,7 @@ class Site:
     input_bytes: int = 0  # that the host could take; see Note [Parked inputs]
     tile: int = 0  # tokens, if it ran in tiles
     room: int = 0  # the bytes that it then took
+    lookups: list[int] = field(default_factory=list)  # embeddings whose gradient adds in place
 
     def join(self, other: Site) -> Site:
         complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
@@ -110,6 +111,7 @@ class Site:
             max(self.input_bytes, other.input_bytes),
             max(self.tile, other.tile),
             max(self.room, other.room),
+            sorted({*self.lookups, *other.lookups}),
         )
 
 

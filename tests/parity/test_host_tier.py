@@ -15,6 +15,7 @@ import fsdpc
 from fsdpc.compiler.options import Options
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.runtime.calls import parked
+from fsdpc.runtime.model.measurements import Measurements
 from fsdpc.runtime.model.optimizers.hosting import is_hosted
 from tests.parity.test_jamming import Loop
 from tests.parity.test_tiles import always_tile
@@ -29,7 +30,7 @@ ADAMW = functools.partial(torch.optim.AdamW, lr=1e-3, eps=1e-3)
 @pytest.fixture(scope="module")
 def pool():
     """Fresh processes, so that no model of an earlier test counts against a budget."""
-    yield (own := Ranks(2, "sim", freeze=False))
+    yield (own := Ranks(2, freeze=False, platform="sim"))
     own.stop()
 
 
@@ -39,7 +40,7 @@ def long_loss(model, seed):
 
 def long(block=models.Block):
     """Most of its memory is layer inputs."""
-    return models.Net(block, 12, 64, 32), long_loss
+    return models.Net(block, 16, 64, 96), long_loss
 
 
 def large():
@@ -54,6 +55,21 @@ def least(build, optimizer=ADAMW, **options):
     return info.value.least
 
 
+def without_the_oracle(function):
+    """The simulator counts the oracle's memory as the script's own."""
+
+    @functools.wraps(function)
+    def run(*args):
+        def baseline(*given):
+            return measure(*given)._replace(other=0)
+
+        measure = Measurements.baseline
+        with mock.patch.object(Measurements, "baseline", baseline):
+            return function(*args)
+
+    return run
+
+
 def within(build, share, optimizer=ADAMW, steps=4):
     """Trains in a budget that is so far from the least with the host to the least without."""
     low, high = least(build, optimizer), least(build, optimizer, host_budget=0)
@@ -66,6 +82,7 @@ def hosted(optimizer):
     return sum(is_hosted(each) for state in optimizer.state.values() for each in state.values())
 
 
+@without_the_oracle
 def park_inputs(share):
     pair = within(long, share, steps=sim.WARM_UP)
     with sim.steady_step():
@@ -99,7 +116,7 @@ def peak_within(build):
         leasts.append(info.value.least)
         del info
     peak, plan = train(memory_budget=(budget := (2 * leasts[0] + leasts[1]) // 3))
-    assert peak <= budget < leasts[1] and plan.host_bytes
+    assert peak <= budget < leasts[1] and plan.host_bytes, (peak, budget, leasts, plan)
     assert plan.peak_bytes == pytest.approx(peak, rel=0.15)
     assert not train(memory_budget=8 * leasts[1])[1].host_bytes
 
@@ -117,16 +134,14 @@ OPTIMIZERS = {
 }
 
 
+@without_the_oracle
 def host_state(name):
     pair = within(large, 0.5, OPTIMIZERS[name])
     assert hosted(pair.optimizer) and "of optimizer state" in str(fsdpc.explain(pair.model))
-    for own, expected in zip(*(e.state_dict()["state"].values() for e in _both(pair)), strict=True):
-        for key in own.keys() - {"step"}:
-            torch.testing.assert_close(whole(own[key]), expected[key], atol=1e-5, rtol=1e-3)
-
-
-def _both(pair):
-    return pair.optimizer, pair.oracle_optimizer
+    found = pair.optimizer.state_dict()["state"]
+    for index, state in pair.oracle_optimizer.state_dict()["state"].items():
+        for key in sorted(state.keys() - {"step"}):
+            torch.testing.assert_close(whole(found[index][key]), state[key], atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.sampled(2)
@@ -135,6 +150,7 @@ def test_some_state_lives_on_the_host(pool, name):
     pool.run(host_state, name)
 
 
+@without_the_oracle
 def resume(folder):
     pair = within(large, 0.3)
     budget, count = pair.model_state.compiler.options.memory_budget, hosted(pair.optimizer)

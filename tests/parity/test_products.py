@@ -243,3 +243,19 @@ def a_step_that_leaves_its_plan_loses_no_product():
 
 def test_a_step_that_leaves_its_plan_loses_no_product(ranks):
     ranks(2).run(a_step_that_leaves_its_plan_loses_no_product)
+
+
+def look_up(tied):
+    def build():
+        return models.llama(2, tie_word_embeddings=tied, pad_token_id=3)
+
+    add = mock.create_autospec(Accumulator.add_lookups, side_effect=Accumulator.add_lookups)
+    with mock.patch.object(Accumulator, "add_lookups", add):
+        pair = Pair(build, kernels="inductor")
+        pair.train(microbatches(pair))
+    return add.called
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embeddings_gradient_adds_in_place(ranks, tied):
+    assert ranks(2).run(look_up, tied) == [True, True]

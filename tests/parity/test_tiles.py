@@ -107,18 +107,37 @@ class Mixes(models.Block):
 
 class Drops(models.Block):
     def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 1e-9))
+        return x + self.down(nn.functional.dropout(self.up(x).tanh(), 0.3))
 
 
 def train_block(block):
     with always_tile(2):
-        pair = Pair(lambda: (models.Net(block), models.square_loss)).train()
-    return bool(re.search("blocks.*in tiles", str(fsdpc.explain(pair.model))))
+        loop = Loop(lambda: (models.Net(block), models.square_loss)).train()
+    assert re.search("blocks.*in tiles", loop.text)
 
 
-@pytest.mark.parametrize(("block", "is_tiled"), [(Mixes, True), (Drops, False)])
-def test_ops_that_mix_tokens_run_whole_and_random_ones_rule_tiles_out(ranks, block, is_tiled):
-    assert ranks(2).run(train_block, block) == [is_tiled] * 2
+@pytest.mark.parametrize("block", [Mixes, Drops])
+def test_ops_that_mix_tokens_or_draw_run_whole(ranks, block):
+    ranks(2).run(train_block, block)
+
+
+def differentiate_dropout():
+    """Inductor draws other numbers than one process, so the gradient is checked by differences."""
+    with always_tile(2):
+        model, x = shard(models.Net(Drops).double(), "inductor"), models.rows(0).double()
+
+        def loss(x):
+            torch.manual_seed(0)
+            return model(x).square().sum()
+
+        loss(x := x.requires_grad_()).backward()
+        slope = (loss(x + 1e-6) - loss(x - 1e-6)) / 2e-6
+    assert "in tiles" in str(fsdpc.explain(model))
+    torch.testing.assert_close(x.grad.sum(), slope, atol=1e-5, rtol=1e-5)
+
+
+def test_a_backward_draws_what_its_forward_drew(ranks):
+    ranks(1).run(differentiate_dropout)
 
 
 def peak_of_wide_layers(budget):

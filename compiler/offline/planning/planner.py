@@ -352,7 +352,10 @@ class Planner:
             optimizer,
             rate * job.world_size,
             rate,
-            sum(each.flops for each in rehearsals) * count * job.world_size,
+            # A tiled step's own count would include what it recomputes.
+            sum(self.rehearsal(replace(each, tiled=False)).flops for each in job.passes)
+            * count
+            * job.world_size,
             state.host + costs.host_bytes(steps[0]),
             job.checkpointing,
             steps[0].group,
