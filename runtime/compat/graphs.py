@@ -153,6 +153,15 @@ def op_argument(node: torch.fx.Node, name: str) -> Any:
     return None
 
 
+def bound_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An op's arguments by name, in their order, with the defaults of those that are left out."""
+    found = {}
+    for index, argument in enumerate(op._schema.arguments):
+        given = args[index : index + 1] or [kwargs.get(argument.name, argument.default_value)]
+        found[argument.name] = given[0]
+    return found
+
+
 def has_data_dependent_size(node: torch.fx.Node) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 

@@ -43,6 +43,7 @@ class PlanKey(NamedTuple):
 
 class RunnablePlan(Protocol):
     is_leanest: bool  # the script asked for the least memory, whatever room is left
+    automatic: bool  # it named no budget
 
     def program(self, count: int) -> Program: ...
 
@@ -77,6 +78,8 @@ class Choice:
     reusable: int = 0  # see Note [Buffer reuse]
     cache: PlanCache | None = None  # that is to learn from the call
     key: PlanKey = PlanKey()
+    spare: int = 0  # of `room`, what the script's own tensors may take
+    most: int = 1 << 62  # the most that they could take under any plan
 
 
 class Planner(Protocol):
@@ -174,7 +177,10 @@ class PlanCache:
         all_fit &= key.other_calls <= 1
         is_as_planned = not (profile or key.other_calls or key.reserved)
         reusable = min(plan.reusable(count), room) if is_as_planned else 0
-        return Choice(plan.program(count), profile, all_fit, room, plan.holds(growth), reusable)
+        choice = Choice(plan.program(count), profile, all_fit, room, plan.holds(growth), reusable)
+        choice.spare = 0 if plan.is_leanest else room
+        choice.most = choice.most if plan.automatic else choice.holds + room + key.reserved
+        return choice
 
     def plan(self, key: PlanKey) -> RunnablePlan:
         assert self.trace is not None

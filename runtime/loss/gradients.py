@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.loss import kernel
+from fsdpc.runtime.loss import kernel, products
+from fsdpc.runtime.loss.formulas import Chunks
 from fsdpc.runtime.loss.head import Buffer, Head, exact_dtype
+from fsdpc.runtime.loss.rowwise import chunks_of, is_rowwise
 
 
 class _Ports(torch.autograd.Function):
@@ -52,6 +54,30 @@ def _take_state(ctx: Any) -> Any:
     return state
 
 
+def _in_chunks(head: Head, chunks: Chunks, needs: kernel.Needs) -> list[Tensor | None]:
+    """The gradients of the head's inputs, from a formula for that of the logits."""
+    of_hidden = torch.empty_like(head.hidden) if needs[0] else None
+    of_weight = products.WeightGradient(head, len(chunks)) if needs[1] else None
+    exact = exact_dtype(head.weight.dtype)
+    of_bias = head.weight.new_zeros(head.classes, dtype=exact) if needs[2] else None
+    head.watch(of_hidden)
+    with head.computing():
+        for rows, values in chunks:
+            values = values.contiguous()
+            if of_hidden is not None:
+                of_hidden[rows] = products.hidden_gradient(head, values)
+            if of_weight is not None:
+                of_weight.add(values, head.hidden[rows])
+            if of_bias is not None:
+                of_bias += values.sum(0, dtype=exact)
+            del values
+    gradients = [of_hidden, None if of_weight is None else of_weight.finish()]
+    if (profiler := head.profiler()) is not None:
+        for each in gradients:
+            profiler.forget(each)  # the plan counts gradients by itself
+    return [*gradients, None if of_bias is None else of_bias.to(head.weight.dtype)]
+
+
 class _Project(torch.autograd.Function):
     """The logits' autograd node. It gets a gradient only from uses of the dense logits."""
 
@@ -69,6 +95,8 @@ class _Project(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
         head.check_unchanged()
+        if is_rowwise(grad) and not torch.is_grad_enabled():
+            return None, None, *_in_chunks(head, chunks_of(grad), needs)
         head.outcome.dense_gradient = True
         hidden, weight = head.hidden, head.weight
         if torch.is_grad_enabled():  # create_graph

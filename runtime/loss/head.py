@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.deadlocks import script_line
+from fsdpc.runtime.loss.formulas import Chunks, Formula, RowOp, Rows
 from fsdpc.runtime.profiling.recorder import Profiler
 
 LEAST_ROWS, _MOST_ROWS, _MOST_CHUNKS = 128, 2048, 32
@@ -65,6 +67,8 @@ class Head:
         self.node: Callable[[], Any] = lambda: None  # the logits' autograd node, while it lives
         self.is_observed = False  # the script wants the gradient of the logits themselves
         self.rows_to_spare = self.tokens // 4  # a budget for small reads, which are not cached
+        self.is_tight = False  # dense logits would not fit the plan; see Note [Formulas]
+        self.most_bytes = 1 << 62  # that any plan could give them
 
     def check_unchanged(self) -> None:
         if compat.version(self.weight) != self.version:
@@ -99,43 +103,62 @@ class Head:
             yield
 
 
-class RowOp(NamedTuple):
-    """An op that treats each row of logits by itself."""
-
-    kind: str  # a method of Tensor: to, mul, div, tanh or log_softmax
-    args: tuple[Any, ...] = ()
-
-
 class Buffer:
     """Stands for the memory of some lazy logits, and of their views.
 
-    Its row `i` is row `rows[i]` of the head's output, after `steps`. It depends on no other buffer,
-    so a write to one changes no other.
+    Its row `i` is row `rows[i]` of the head's output or of a formula, after `steps`. It depends on
+    no other buffer, so a write to one changes no other.
     """
 
-    def __init__(self, head: Head, rows: Tensor | None, steps: tuple[RowOp, ...]) -> None:
-        """`rows` is None for all of them, in order."""
+    def __init__(
+        self,
+        head: Head,
+        rows: Tensor | None,
+        steps: tuple[RowOp, ...],
+        formula: Formula | None = None,
+        count: int = 0,
+    ) -> None:
+        """`rows` is None for all of them, in order. A formula has `count` of them."""
         self.head: Head | None = head  # None once `values` is computed
         self.origin = weakref.ref(head)
-        self.rows, self.steps = rows, steps
+        self.rows, self.steps, self.formula, self.count = rows, steps, formula, count or head.tokens
+        self.key: tuple[Hashable, ...] = ()  # as of `Rows`
         self.values: Tensor | None = None
 
-    def then(self, rows: Tensor, steps: tuple[RowOp, ...]) -> Buffer:
+    def then(self, rows: Tensor, steps: tuple[RowOp, ...], is_view: bool) -> Buffer:
+        """`rows` may have any shape. `is_view` says that they are a view of `all_rows`."""
         assert self.head is not None
-        return Buffer(
-            self.head, rows.clone(memory_format=torch.contiguous_format), self.steps + steps
-        )
+        order = rows.clone(memory_format=torch.contiguous_format).flatten()
+        made = Buffer(self.head, order, self.steps + steps, self.formula, self.count)
+        made.key = self._key(rows) if is_view else (object(),)
+        return made
+
+    def _key(self, rows: Tensor) -> tuple[Hashable, ...]:
+        total = self.count if self.rows is None else len(self.rows)
+        if rows.is_contiguous() and rows.numel() == total:
+            return self.key
+        return (*self.key, (rows.shape, rows.stride(), rows.storage_offset()))
+
+    def rows_for(self, view: Tensor, shape: Sequence[int] | None = None) -> Rows:
+        """Those of a view that has the classes last, broadcast to `shape`."""
+        assert self.head is not None
+        rows = rows_of(view, self, view.dim() - 1)
+        rows = rows if shape is None else rows.expand(shape)
+        return Rows(self.head, self.formula, rows.reshape(-1), self.steps, self._key(rows))
 
     def all_rows(self) -> Tensor:
         assert self.head is not None
         if self.rows is None:
-            return torch.arange(self.head.tokens, device=self.head.hidden.device)
+            return torch.arange(self.count, device=self.head.hidden.device)
         return self.rows
 
     def compute(self, rows: Tensor | None) -> Tensor:
         """Computes `rows` of the head's output (all, if None), and applies this buffer's steps."""
         head = self.head
         assert head is not None
+        if self.formula is not None:
+            order = self.all_rows() if rows is None else rows
+            return Chunks(Rows(head, self.formula, order, self.steps, (object(),))).whole()
         with head.computing():
             hidden = head.hidden if rows is None else head.hidden.index_select(0, rows)
             values = head.project(hidden)
@@ -149,12 +172,22 @@ class Buffer:
     def materialise(self) -> Tensor:
         if self.values is None:
             assert self.head is not None
+            self._check_room(self.head)
             # A read in inference mode must not make later writes outside it fail.
             with torch.inference_mode(False):
                 self.values = self.compute(self.rows)
             self.head.outcome.materialised |= len(self.values) > self.head.tokens // 4
-            self.head = self.rows = None
+            self.head = self.rows = self.formula = None
         return self.values
+
+    def _check_room(self, head: Head) -> None:
+        count = self.count if self.rows is None else len(self.rows)
+        if (size := count * head.classes * head.weight.itemsize) > head.most_bytes:
+            raise RuntimeError(
+                f"{script_line()} needs all the logits of {head.name} at once. They take {size} "
+                f"bytes, and memory_budget has at most {head.most_bytes} beside the model's state. "
+                "Reduce over the classes first, read fewer tokens at a time, or raise the budget."
+            )
 
 
 def class_dim(tensor: Tensor, classes: int) -> int | None:

@@ -32,6 +32,7 @@ from fsdpc.runtime.profiling.recorder import Profiler
 _LEAST_CLASSES = 256
 # After this many calls in a row with nothing gained, a weight is no longer taken for a head's.
 _PATIENCE = 2
+_DENSE_BYTES = 16  # that a dense loss holds for each logit: four tensors in fp32
 _NOTHING = contextlib.nullcontext()
 
 Operands = tuple[Any, Any, Any]  # the hidden states, the weight as `linear` takes it, and the bias
@@ -191,8 +192,11 @@ class Heads:
         matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype, copy=True)
         find_profiler = functools.partial(_profiler, self.coordinator)
         head = Head(weight.name, hidden, matrix, bias, find_profiler, self.fused)
-        if (iteration := self.coordinator.iteration) and iteration.program:
+        head.is_tight = True
+        if (iteration := _iteration(self.coordinator)) and iteration.program:
             head.chunk = iteration.program.chunk or head.chunk
+            head.is_tight = _DENSE_BYTES * like.numel() > iteration.choice.spare
+            head.most_bytes = iteration.choice.most
         if (profiler := head.profiler()) is not None:
             profiler.watch(hidden)
             profiler.outlives_site(matrix)
@@ -234,10 +238,13 @@ def _is_head(hidden: Any, matrix: Any, bias: Any) -> bool:
     )
 
 
+def _iteration(coordinator: Coordinator[Iteration]) -> Iteration | None:
+    """The one that is running, or is waiting for the script's loss."""
+    return coordinator.iteration or next(reversed(list(coordinator.at_loss)), None)
+
+
 def _profiler(coordinator: Coordinator[Iteration]) -> Profiler | None:
-    """Returns the profiler of the step that is running, or is waiting for the script's loss."""
-    iteration = coordinator.iteration or next(reversed(list(coordinator.at_loss)), None)
-    return iteration.meter.profiler if iteration else None
+    return iteration.meter.profiler if (iteration := _iteration(coordinator)) else None
 
 
 class _Products(TorchFunctionMode):

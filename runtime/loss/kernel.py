@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fsdpc.runtime.loss import products
-from fsdpc.runtime.loss.head import Head, RowOp, exact_dtype
+from fsdpc.runtime.loss.formulas import RowOp
+from fsdpc.runtime.loss.head import Head, exact_dtype
 
 Needs = tuple[bool, ...]  # whether the hidden states, the weight and the bias want a gradient
 

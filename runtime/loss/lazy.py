@@ -3,9 +3,10 @@
 Note [Lazy logits]
 A head returns a tensor with a shape and strides, but with a `Buffer` in place of memory. Below
 autograd, a view of it shares that buffer, and a cast, a scaling, a tanh, a log_softmax or a choice
-of rows gets a new one. Any other op fills the buffer and runs on its values. So autograd builds
-the graph that it would for dense logits, and every use of them has the right gradient. Only a loss
-is caught above autograd. It reads the head chunk by chunk, and its gradients bypass that graph.
+of rows gets a new one. Any other op fills the buffer and runs on its values, unless those would
+not fit; see Note [Formulas]. So autograd builds the graph that it would for dense logits, and every
+use of them has the right gradient. Cross-entropy is caught above autograd. It reads the head chunk
+by chunk, and its gradients bypass that graph.
 """
 
 from __future__ import annotations
@@ -19,8 +20,11 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
-from fsdpc.runtime.loss.head import LEAST_ROWS, Buffer, RowOp, class_dim, rows_of
+from fsdpc.runtime.loss import rowwise
+from fsdpc.runtime.loss.formulas import RowOp
+from fsdpc.runtime.loss.head import LEAST_ROWS, class_dim, rows_of
 from fsdpc.runtime.loss.losses import LOSSES
+from fsdpc.runtime.loss.reductions import REDUCTIONS
 
 aten = torch.ops.aten
 
@@ -35,19 +39,7 @@ _DIRECT = (
 )
 
 
-class LazyLogits(Tensor):
-    buffer: Buffer
-
-    @staticmethod
-    def __new__(cls, buffer: Buffer, like: Tensor, device: torch.device) -> LazyLogits:
-        """Makes a tensor with the layout and dtype of `like`, but no memory."""
-        lazy = compat.tensor_without_memory(cls, like, device)
-        lazy.buffer = buffer
-        compat.forbid_pointer(lazy)
-        return lazy
-
-    def __init__(self, *_: Any) -> None: ...
-
+class LazyLogits(rowwise.Lazy):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
@@ -70,6 +62,12 @@ class LazyLogits(Tensor):
                 loss = LOSSES[func](logits.buffer, *args, **kwargs)
                 if loss is not None:
                     return loss
+        is_known = func in REDUCTIONS and isinstance(logits, LazyLogits)
+        if is_known and not compat.in_function_transform():
+            result = REDUCTIONS[func](*args, **kwargs)
+            if result is not None:
+                return result
+        with compat.no_torch_function():
             return func(*args, **kwargs)
 
     @classmethod
@@ -83,6 +81,8 @@ class LazyLogits(Tensor):
             result = op.decompose(*args, **kwargs)
             if result is NotImplemented and args and isinstance(args[0], LazyLogits):
                 result = _defer(op, args[0], args[1:], kwargs)
+            if result is NotImplemented:
+                result = rowwise.run(op, args, kwargs)
             return _run_dense(op, args, kwargs) if result is NotImplemented else result
 
     @property
@@ -143,7 +143,7 @@ def _set_data(target: Tensor, source: Tensor) -> None:
             target.data = values
             return
         buffer = copy.copy(target.buffer)  # earlier views keep the old values
-        buffer.values, buffer.head, buffer.rows = values, None, None
+        buffer.values, buffer.head, buffer.rows, buffer.formula = values, None, None, None
         target.data = LazyLogits(buffer, values, values.device)
         target.buffer = buffer
 
@@ -162,6 +162,10 @@ def _layout(logits: Tensor) -> Tensor:
 def _defer(op: Any, logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The op's result without the values of `logits`, or NotImplemented."""
     buffer, name = logits.buffer, op.overloadpacket.__name__
+    is_gradient = name == "new_zeros" and compat.in_backward() and rowwise.is_rowwise(logits)
+    is_alike = is_gradient and kwargs.get("dtype") in (None, logits.dtype) and all(args[0])
+    if is_alike and len(args[0]) > 1 and args[0][-1] == logits.shape[-1]:
+        return rowwise.new_zeros(logits, args[0])
     if name.startswith("new_") or name.endswith("_like"):
         blank = torch.empty((), dtype=logits.dtype, device=logits.device)
         return op(blank.expand(logits.shape), *args, **kwargs)
@@ -175,7 +179,7 @@ def _defer(op: Any, logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> An
         return NotImplemented
     if op is aten.index.Tensor:
         return _choose_rows(logits, dim, args[0])
-    steps = _steps(op, logits, dim, args, kwargs)
+    steps = _steps(op, logits, dim, args, kwargs) if logits.is_floating_point() else None
     if steps is None:
         return NotImplemented
     # A log_softmax gives a contiguous result. The other ops keep the order of the dimensions.
@@ -187,8 +191,8 @@ def _defer(op: Any, logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> An
         return NotImplemented
     others = [stride for each, stride in enumerate(like.stride()) if each != dim]
     outermost_first = sorted(range(len(others)), key=lambda each: -others[each])
-    rows = rows_of(logits, buffer, dim).permute(outermost_first).flatten()
-    return LazyLogits(buffer.then(rows, steps), like, logits.device)
+    rows = rows_of(logits, buffer, dim).permute(outermost_first)
+    return LazyLogits(buffer.then(rows, steps, True), like, logits.device)
 
 
 def _steps(
@@ -216,7 +220,7 @@ def _choose_rows(logits: LazyLogits, dim: int, indices: list[Tensor | None]) -> 
     rows = aten.index.Tensor(rows_of(logits, logits.buffer, dim), indices)
     with compat.no_dispatch_at_all():
         like = torch.empty(*rows.shape, logits.shape[dim], dtype=logits.dtype, device="meta")
-    return LazyLogits(logits.buffer.then(rows.flatten(), ()), like, logits.device)
+    return LazyLogits(logits.buffer.then(rows, (), False), like, logits.device)
 
 
 def _dims_indexed(index: Tensor) -> int:

@@ -62,7 +62,7 @@ def _run(
     smoothing: float,
     normalises: bool,
 ) -> Tensor | None:
-    head = buffer.head
+    head = buffer.head if buffer.formula is None else None
     transform = None if head is None else Transform.of(buffer.steps, head.weight.dtype)
     if head is None or transform is None or not (normalises or transform.is_normalised):
         return None
