@@ -21,6 +21,7 @@ _KERNEL_TESTS = (
     "parity/test_recompute.py::test_a_llama_under_inductor_with_each_level_and_the_chunked_loss",
     "parity/test_chunked_loss.py::test_the_heads_gradient_in_16_bits_is_as_exact_as_a_dense_one",
     "compiler/test_masks.py::test_one_graph_gives_torchs_values_for_every_length",
+    "parity/test_tiles.py::test_with_jamming",
 )
 _STREAM_TESTS = (
     "runtime/test_runtime.py::test_random_delays_change_nothing",
@@ -30,6 +31,8 @@ _STREAM_TESTS = (
     "api/test_fully_shard.py::test_offload",
 )
 _TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000
+# Its shards, gradients and state take 12 GB.
+_HOSTED = "--workload 1b --layers 8 --sequential --fused --contenders fsdp2-offload fsdpc:11GB"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
     elif gpus == 1:
         races = [
             race("race as one of 8 ranks, with no transfers", f"{model} --fake-world 8"),
-            race("race with offload, over NCCL", f"{model} --offload --fused", "offload.json", 1.5),
+            race("the host tier against FSDP2's offload", _HOSTED, "offload.json", 2),
         ]
     else:
         races = [race(f"race on {gpus} GPUs, over NCCL", model)]

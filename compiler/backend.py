@@ -169,16 +169,16 @@ def attach_compiler(
     regions.allowance = _allowance(model_state.peers.platform, options)
     regions.dump = dump.graph if dump else None
     capture = Capture(regions, fullgraph, dynamic)
-    model_state.compiler = compiler = StepCompiler(model_state, options, capture, captures, dump)
     if options.recompute and (options.memory_budget != "min" or options.host_budget):
-        regions.room = functools.partial(_room, weakref.ref(compiler))
+        regions.room = functools.partial(_room, weakref.ref(model_state))
         regions.has_host = model_state.peers.platform.is_accelerator and options.host_budget != 0
+    model_state.compiler = StepCompiler(model_state, options, capture, captures, dump)
 
 
-def _room(compiler: Callable[[], StepCompiler | None]) -> Room:
+def _room(model_state: Callable[[], Any]) -> Room:
     """A copy of the model shares its regions, and may outlive it."""
-    found = compiler()
-    return found.room() if found else Room(1 << 62, 0, 1)
+    found = model_state()
+    return found.compiler.room() if found else Room(1 << 62, 0, 1)
 
 
 def _allowance(platform: Platform, options: Options) -> Callable[[], int] | None:

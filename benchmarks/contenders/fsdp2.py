@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ def _shard(
     common = {
         "mesh": mesh,
         "mp_policy": BF16 if job.workload.bf16 else MixedPrecisionPolicy(),
-        "offload_policy": offload_policy(job),
+        "offload_policy": offload_policy(replace(job, offload=job.offload or setting.offloads)),
     }
     if setting.frozen_whole:
         common["ignored_params"] = {each for each in model.parameters() if not each.requires_grad}

@@ -17,6 +17,7 @@ class Setting:
     selective: bool = False
     frozen_whole: bool = False  # frozen weights are not sharded at all
     joined: bool = False  # a step's microbatches are made into one
+    offloads: bool = False
 
 
 HAND_TUNED = {
@@ -37,10 +38,10 @@ FSDP2 = {
     "fsdp2-eager": Setting("stock FSDP2, eager", fair=False),
     "fsdp2": Setting("stock FSDP2", fair=False),
     "fsdp2-tuned": Setting("stock FSDP2, tuned", fair=False, tuned=True),
+    "fsdp2-offload": Setting("stock FSDP2, offloaded", fair=False, offloads=True),
     "fair-tuned": Setting("fair FSDP2, tuned", tuned=True),
     "fair-frozen-whole": Setting("tuned, frozen weights whole", tuned=True, frozen_whole=True),
     "expert": Setting("one batch", chunked_loss=True, checkpointed=1, joined=True),
-    "expert-half": Setting("one batch, half", chunked_loss=True, checkpointed=0.5, joined=True),
     **HAND_TUNED,
 }
 PEERS = ("floor", *FSDP2, "simplefsdp", "ddp")

@@ -44,6 +44,11 @@ class Footprint:
         for node in nodes[:-1]:
             allocated = [bytes_of(node)] if node in stored else []
             released = [-bytes_of(each) for each in freed.get(node, ())]
+            if not fused and "convolution" in str(node.target):
+                # The library copies its operands and results into a layout of its own.
+                results = [node] if bytes_of(node) else [*node.users]
+                scratch = sum(map(bytes_of, (*node.all_input_nodes, *results, *results)))
+                self.changes += [scratch, -scratch]
             # A fused kernel writes over an input of its own size that it is the last to read.
             in_place = fused and _is_generated(node) and -bytes_of(node) in released
             self.changes += released + allocated if in_place else allocated + released

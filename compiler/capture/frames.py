@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 # A lone module below this share of a layer's size, such as a final norm, runs eagerly.
 NEGLIGIBLE = 0.05
+# A lone norm is not worth compiling, until its uncompiled temporaries would set the peak.
+_LARGE_INPUT = 1 << 30
 _FEWEST_CALLS = 3
 
 
@@ -96,7 +98,9 @@ class Capture:
                 continue
             small = boundary.unsharded_bytes < NEGLIGIBLE * layer
             if unit.role == "part" and small and len(unit.owners) == 1:
-                continue
+                if self.regions.room is None:
+                    continue
+                boundary.least_bytes = _LARGE_INPUT
             kind = (type(unit.module), tuple(weight.shape for weight in boundary.weights))
             if kind not in bodies:
                 bodies[kind] = self._frame(

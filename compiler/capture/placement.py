@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from fsdpc.compiler.capture.tiles import Joint, Tiling
+from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import recompute
 from fsdpc.runtime.calls.parked import Parked, may_park
@@ -80,7 +81,18 @@ class Placement:
         is_short = need + kept * (not to_host) > _TILES_ABOVE * room.device
         tile = self.joint.tile_for(args) if is_short and need > _WEIGHTS * weights else 0
         tiling = self._tiling(args, tile) if tile else None
-        return to_host, tile * bool(tiling and _bytes(tiling) < _LEAST_SAVING * need)
+        if tiling and _bytes(tiling) < _LEAST_SAVING * need:
+            need = _bytes(tiling)
+        else:
+            tile = 0
+        # A first step goes on, since only its measurements can name the least budget.
+        cache = iteration.meter.cache
+        is_late = room.budget and cache and (cache.trace or cache.refused)
+        if is_late and need > room.budget and room.device > 0:
+            state = room.budget - room.device
+            parts = {f"activations of {iteration.meter.recorder.site.label}": need, "state": state}
+            raise MemoryBudgetError(room.budget, state + need, parts)
+        return to_host, tile
 
 
 def _bytes(tiling: Tiling) -> int:

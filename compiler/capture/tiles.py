@@ -28,6 +28,7 @@ from fsdpc.compiler.capture.slices import cannot_tile, may_draw
 from fsdpc.compiler.capture.tokens import RESHAPES, SIZED, Axis, Rule, Shape, packet, rule_for
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.tiled import Drawing
+from fsdpc.runtime.comm.platform import Platform
 from fsdpc.runtime.compat.nested import tensors_in
 
 aten = torch.ops.aten
@@ -261,7 +262,7 @@ class Run:
     def _last_uses(self, loop: _Loop) -> dict[Node, int]:
         return {n: at for at, node in enumerate(loop.nodes) for n in self.found.operands(node)}
 
-    def __call__(self, inputs: list[Any], drawing: Drawing) -> list[Any]:
+    def __call__(self, inputs: list[Any], drawing: Drawing, platform: Platform) -> list[Any]:
         """It empties `inputs`, so that each is freed after its last use."""
         found = self.found
         values = {node: each for node, each in zip(found.inputs, inputs, strict=False)}
@@ -271,7 +272,7 @@ class Run:
                 with drawing(step) if may_draw(step) else contextlib.nullcontext():
                     values[step] = self._whole(step, values)
             else:
-                values |= self._tiled(step, values)
+                values |= self._tiled(step, values, platform)
             values = {node: each for node, each in values.items() if self.last.get(node, 0) > at}
         return [None if each is None else values[each] for each in self.outputs]
 
@@ -283,10 +284,12 @@ class Run:
             return aten.full.default([], node.args[1], **node.kwargs).expand(found.shapes[node])
         return _call(node, values, found.shapes.get(node, ()))
 
-    def _tiled(self, loop: _Loop, whole: Mapping[Node, Any]) -> dict[Node, Tensor]:
+    def _tiled(
+        self, loop: _Loop, whole: Mapping[Node, Any], platform: Platform
+    ) -> dict[Node, Tensor]:
         found, last = self.found, self._last_uses(loop)
         kept = {node: self._new(node) for node in loop.kept}
-        for start in range(0, found.tokens if kept else 0, found.tile):
+        for start in platform.each_of(range(0, found.tokens if kept else 0, found.tile)):
             span, tiles = (start, min(found.tile, found.tokens - start)), dict[Node, Any]()
             for at, node in enumerate(loop.nodes):
                 rule, shape = found.rules[node], list(found.shapes[node])

@@ -95,6 +95,13 @@ class OfflinePlatform(Platform):
     def transport(self, group: dist.ProcessGroup) -> IdleTransport:
         return IdleTransport(group, self.values)
 
+    def each_of(self, starts: range) -> Iterator[int]:
+        began, launched = self.streams.now, len(self.launched)
+        yield from starts[:1]
+        if starts:
+            self.streams.now = began + (self.streams.now - began) * starts.stop / starts.step
+            self.launched += self.launched[launched:] * (len(starts) - 1)
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """In the block this process is the only rank, and a CPU mesh computes on this platform."""

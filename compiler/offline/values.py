@@ -114,10 +114,11 @@ def keep_constants(boundaries: Sequence[Boundary]) -> None:
     torch would drop the values before any op saw them.
     """
     for boundary in boundaries:
-        vars(boundary)["call"] = functools.partial(_call, boundary.call, boundary.compiled is None)
+        vars(boundary)["call"] = functools.partial(_call, boundary.call, boundary)
 
 
-def _call(call: Callable[..., Any], is_uncompiled: bool, *args: Any) -> Any:
+def _call(call: Callable[..., Any], boundary: Boundary, *args: Any) -> Any:
+    is_uncompiled = boundary.compiled is None or not boundary.is_worth_compiling(args[2])
     mode: Any = _Constants() if is_uncompiled else contextlib.nullcontext()  # Dynamo would trace it
     with compat.without_function_modes(_Constants), mode:
         return call(*args)

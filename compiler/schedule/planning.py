@@ -220,7 +220,9 @@ class StepCompiler:
         gradients = sum(w.shard_bytes for w in self.model_state.weights if w.trainable)
         taken = baseline.shards + gradients + baseline.optimizer - unmade + baseline.other
         taken += 2 * max((each.unsharded_bytes for each in layers), default=0)
-        return Room(self._limit(baseline) - taken, host, len(layers))
+        named = self.options.budget_on(baseline.total)
+        budget = named if isinstance(named, int) else 0
+        return Room(self._limit(baseline) - taken, host, len(layers), budget)
 
     def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> CompiledPlan:
         costs = self._costs(trace, baseline, key)

@@ -49,9 +49,9 @@ class MemoryBudgetError(ValueError, RuntimeError):
                 f" That is with {show_bytes(host[0])} on the host, of a host_budget of "
                 f"{show_bytes(host[1])}. options['offload_policy'] moves the shards there too."
             )
-        may_shrink = "A search for the batch size takes this as CUDA out of memory. " * bool(
-            rows[0]
-        )
+        is_for_batch = rows[0] or any(name.startswith("activations of") for name in parts)
+        may_shrink = "A search for the batch size takes this as CUDA out of memory. "
+        may_shrink *= bool(is_for_batch)
         super().__init__(
             f"No plan meets memory_budget={budget} ({show_bytes(budget)}). The least that would do "
             f"is {least} bytes, or '{math.ceil(least / scale * 100) / 100}{unit}'. {may_shrink}"

@@ -22,7 +22,7 @@ from fsdpc.passes.planner.problem import Problem, Site
 from fsdpc.passes.planner.tradeoff import estimate
 
 _MORE_TRIPS = (1, 1.5, 2, 3, 4, 6, 8)  # than the largest group would take
-_MOST_ESTIMATES = 4
+_LEAST_GAIN = 1.03
 
 
 class Turn(NamedTuple):
@@ -68,11 +68,13 @@ def jammed(problem: Problem, order: Sequence[Turn], trips: int) -> Problem:
 def best_size(
     costs_for: Callable[[int], Costs], build: Callable[[int, Costs], Problem], budget: int
 ) -> tuple[int, Costs] | None:
-    """The smallest group that is as fast as any, or None if not even two microbatches fit.
+    """The fastest group, or None if not even two microbatches fit. Also its costs, which say how
+    much of the optimizer's state makes room for it.
 
-    Also its costs, which say how much of the optimizer's state makes room for it.
+    A smaller group sends more, and hides that only if compute is as slow as it was measured. So it
+    must be clearly faster.
     """
-    found: dict[int, tuple[float, Costs]] = {}
+    found: tuple[float, int, Costs] | None = None
     count, most = costs_for(1).microbatches, costs_for(1).most_jammed
     for size in _sizes(count, most):
         tried: list[tuple[float, Costs]] = []
@@ -81,15 +83,12 @@ def best_size(
             absent = problem.clock[-1] * (problem.count * size - count) / size
             cost = estimate(problem, budget, costs.spare) - absent + costs.hosting_seconds
             tried.append((cost * (TIE if tried else 1), costs))
-        if not tried:
-            continue
-        best = min(tried, key=lambda each: each[0])
-        if best[0] > TIE * min((cost for cost, _ in found.values()), default=best[0]):
-            break
-        found[size] = best
-        if len(found) == _MOST_ESTIMATES:
-            break
-    return (min(found), found[min(found)][1]) if found else None
+        if tried:
+            cost, costs = min(tried, key=lambda each: each[0])
+            if found is not None and _LEAST_GAIN * cost > found[0]:
+                break
+            found = cost, size, costs
+    return found and found[1:]
 
 
 def _sizes(count: int, most: int) -> Iterator[int]:

@@ -56,7 +56,7 @@ class Parked:
         if to_host:
             empty = self.peers.platform.empty_on_host
             self.pieces = [empty([size], self.dtype, True) for size in _piece_sizes(self.size)]
-            self._copy("copy-out", self.pieces, self._split(self.flat))
+            self._copy("inputs-out", self.pieces, self._split(self.flat))
 
     def _split(self, flat: Tensor) -> list[Tensor]:
         return list(flat.as_strided((self.size,), (1,)).split([len(each) for each in self.pieces]))
@@ -90,7 +90,7 @@ class Parked:
         if self.flat is None:
             with compat.no_dispatch_modes():
                 self.flat = torch.empty(self.size, dtype=self.dtype, device=self.peers.device)
-                self._copy("copy-in", self._split(self.flat), self.pieces)
+                self._copy("inputs-in", self._split(self.flat), self.pieces)
             self.pieces, self.version = [], None
 
     def view(self, dtype: torch.dtype, geometry: tuple[Any, ...]) -> Tensor:

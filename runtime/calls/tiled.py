@@ -14,6 +14,7 @@ from torch import Tensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.inputs import protect
 from fsdpc.runtime.calls.recompute import RandomState
+from fsdpc.runtime.comm.platform import Platform
 from fsdpc.runtime.execution.iteration import Iteration
 
 # Gives the context in which a node that may draw random numbers runs.
@@ -23,7 +24,7 @@ Drawing = Callable[[object], AbstractContextManager[None]]
 class Half(Protocol):
     peak_bytes: int
 
-    def __call__(self, inputs: list[Any], drawing: Drawing) -> list[Any]: ...
+    def __call__(self, inputs: list[Any], drawing: Drawing, platform: Platform) -> list[Any]: ...
 
 
 def _drawing(states: dict[object, RandomState], device: torch.device, node: object) -> Any:
@@ -49,12 +50,13 @@ class Tiled(torch.autograd.Function):
         ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
         ctx.numbers = [None if isinstance(each, Tensor) else each for each in inputs]
         ctx.half, ctx.differentiable = halves[1], differentiable
-        ctx.drawing = functools.partial(_drawing, {}, iteration.coordinator.peers.device)
+        platform = iteration.coordinator.peers.platform
+        ctx.rest = functools.partial(_drawing, {}, platform.device), platform
         ctx.profiler = profiler = iteration.meter.profiler
         if profiler is not None:
             profiler.reach(profiler.live + halves[0].peak_bytes)
         with compat.no_autocast():
-            results = [compat.without_base(each) for each in halves[0](inputs, ctx.drawing)]
+            results = [compat.without_base(each) for each in halves[0](inputs, *ctx.rest)]
         flags = zip(results, differentiable, strict=True)
         ctx.mark_non_differentiable(*(each for each, needs in flags if not needs))
         return tuple(results)
@@ -73,4 +75,4 @@ class Tiled(torch.autograd.Function):
         if (profiler := ctx.profiler) is not None:
             profiler.reach(profiler.live + sum(each.nbytes for each in grads) + ctx.half.peak_bytes)
         with compat.no_autocast():
-            return None, None, None, None, *ctx.half(inputs, ctx.drawing)
+            return None, None, None, None, *ctx.half(inputs, *ctx.rest)

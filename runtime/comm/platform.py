@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,10 @@ class Platform:
     def run_on(self, stream: Any, work: Callable[[], None]) -> None:
         """Runs `work` on one of the script's streams, in order with the current one."""
         work()
+
+    def each_of(self, starts: range) -> Iterable[int]:
+        """For a loop whose trips all run the same kernels. A forecast runs only the first."""
+        return starts
 
     def current_stream(self) -> object:
         return None

@@ -21,6 +21,7 @@ class Room(NamedTuple):
     device: int
     host: int
     layers: int
+    budget: int = 0  # that the script named, if it did
 
 
 class Place(NamedTuple):

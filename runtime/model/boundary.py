@@ -41,6 +41,7 @@ class Boundary:
         self.recurrent = [each for each in unit.owners if isinstance(each, nn.RNNBase)]
         self.is_quantized = any(weight.layout.is_quantized for weight in self.weights)
         self.compiled: Body | None = None
+        self.least_bytes = 0  # of inputs that are worth compiling it for
         self.hooks = Hooks(unit)
         # What an earlier `module.compile()` installed still does the computing.
         self.own_call: Method = None
@@ -103,6 +104,12 @@ class Boundary:
                 profiler.watch(tensor)
         return output
 
+    def is_worth_compiling(self, args: tuple[Any, ...]) -> bool:
+        least = self.least_bytes
+        return not least or any(
+            type(each) is torch.Tensor and each.nbytes >= least for each in args
+        )
+
     def _compute(
         self,
         unit_call: UnitCall,
@@ -121,7 +128,7 @@ class Boundary:
             args, kwargs = with_dense_logits((args, kwargs))
             return self.own_call(*args, **kwargs), self.weights
         is_eager = may_run_head or method or not compiled or self.hooks.checkpoints_inside
-        if self.compiled is not None and not is_eager:
+        if self.compiled is not None and not is_eager and self.is_worth_compiling(args):
             if heads.latest:  # Dynamo cannot trace lazy logits
                 args, kwargs = with_dense_logits((args, kwargs))
             output = self.compiled(module, args, kwargs)

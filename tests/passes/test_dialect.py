@@ -60,6 +60,8 @@ def test_every_declared_attribute_is_checked(name):
     step = run_passes(ir.with_weights(ir.with_levels(ir.chain(2, goal="min")), replicas=2))
     if name == "fsdp.products":
         step = ir.parse("backward a; products a -> %sa")
+    if name == "fsdp.reload":
+        step = ir.parse('reload {layer = "a"}')
     op = step.find(OPS[name])[0]
     for attribute in declared(type(op)):
         right = op.attrs.get(attribute)

@@ -129,3 +129,33 @@ def test_a_collective_needs_a_stream():
 def test_a_replicated_gradient_needs_an_all_reduce():
     with pytest.raises(BrokenRule, match="not all-reduced"):
         ir.run(with_weights(ir.parse(GOOD), replicas=2), AssignStreams(), Verify())
+
+
+PARK = GATHER + "forward a %w {peak = 50, live = 50, input_bytes = 40, offload = true};"
+
+
+def with_host(body, **costs):
+    body = body.replace("reload;", 'reload {layer = "a"};')
+    return ir.run(ir.parse(body, host_budget=40, **costs), AssignStreams(), Verify())
+
+
+def test_an_offload_lowers_what_the_budget_must_cover():
+    body = PARK + "loss {peak = 100, live = 50}; reload;" + LAST
+    with_host(body, budget=160)
+    with pytest.raises(BrokenRule, match=r"\[budget\]"):
+        with_host(body, budget=159)
+
+
+@pytest.mark.parametrize(
+    ("message", "body"),
+    [
+        ("offloads its inputs, but has no backward", PARK + "reshard %w"),
+        ("needs inputs that are still on the host", PARK + LAST),
+        ("finds no forward that offloaded", PARK + "reload; reload;" + LAST),
+        ("finds no forward that offloaded", GATHER + "forward a %w; reload;" + LAST),
+        ("puts 41 bytes on the host", PARK.replace("40", "41") + "reload;" + LAST),
+    ],
+)
+def test_each_offload_is_reloaded_once_and_fits_the_host(message, body):
+    with pytest.raises(BrokenRule, match=message):
+        with_host(body)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging.handlers
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import fsdpc
+from fsdpc.compiler.capture import tiles
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from tests.runtime.test_runtime import small_sgd, wide
 from tests.support import models, sim
@@ -299,6 +301,7 @@ def unlimited(loss, block=models.Block):
     return fsdpc.explain(model).peak_bytes
 
 
+@mock.patch.object(tiles, "LEAST_TOKENS", 1 << 20)  # tiles would take less than "min" does
 def sweep_budgets():
     steps = [loss_of(512)] * 3
     with pytest.raises(MemoryBudgetError) as info:
@@ -415,3 +418,45 @@ def whole_weights_left(kernels):
 @pytest.mark.parametrize("kernels", ["eager", "inductor"])
 def test_compiling_keeps_none_of_its_example_inputs(ranks, kernels):
     assert set(ranks(2).run(whole_weights_left, kernels)) == {0}
+
+
+class Convolves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.second(self.first(x).relu())
+
+
+def convolve():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), *(Convolves() for _ in range(3)))
+    model, found = shard(model, memory_budget="min", layers=Convolves), []
+    with allocator_peak(found):
+        for _ in range(3):
+            model(torch.ones(4, 3, 128, 128)).mean().backward()
+    return fsdpc.explain(model).peak_bytes / found[0]
+
+
+def test_a_convolutions_copies_are_forecast(ranks):
+    assert all(0.97 < each < 1.3 for each in ranks(2).run(convolve))
+
+
+def lengthen():
+    model, _ = models.llama(2, max_position_embeddings=1024, attn_implementation="eager")
+    model, found = shard(model, memory_budget=(budget := 35 << 20)), []
+
+    def step(rows, length):
+        ids = models.tokens(0, rows, length)
+        model(input_ids=ids, labels=ids).loss.backward()
+
+    for _ in range(3):
+        step(8, 256)
+    with allocator_peak(found), pytest.raises(MemoryBudgetError, match="model.layers.0"):
+        step(2, 1024)
+    step(8, 256)
+    return found[0] <= budget
+
+
+def test_longer_rows_are_refused_before_they_take_the_memory(ranks):
+    assert all(ranks(2).run(lengthen))

@@ -106,7 +106,7 @@ class _Piece:
                     )
                     self.homes[weight, name] = each
                     self.arriving[weight, name] = compat.dtensor_like(shard, each)
-        self._copy("copy-in", zip(self.arriving.values(), self.homes.values(), strict=True))
+        self._copy("state-in", zip(self.arriving.values(), self.homes.values(), strict=True))
 
     def arrive(self) -> None:
         self.wait()
@@ -123,7 +123,7 @@ class _Piece:
                     home = _new_on_host(weight, each) if home is None else home
                     self.optimizer.state[weight.param][name] = home
                     pairs.append((home, each))
-        self._copy("copy-out", pairs)
+        self._copy("state-out", pairs)
 
 
 def _pieces(optimizer: Optimizer, sizes: Mapping[Weight, int], limit: int) -> Iterator[_Piece]:
@@ -175,7 +175,7 @@ def step(
 
 
 def finish(weight: Weight) -> None:
-    weight.comm.streams.synchronize("copy-out")
+    weight.comm.streams.synchronize("state-out")
 
 
 def evict(optimizer: Optimizer, weights: Collection[Weight]) -> None:

@@ -1,0 +1,52 @@
+"""Jobs that fit only with the host or with tiles, by the peak of CUDA's caching allocator."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import fsdpc
+from tests.cuda.jobs import FIRST_STEADY, assert_no_stalls, shard, train
+from tests.support.cuda import checkpoints
+from tests.support.cuda.card import card
+
+GIB = 1 << 30
+STATE_COPIES = ("CudaStreams.synchronize < finish",)
+
+
+def llama_8b(folder, **options):
+    """With fp32 shards and bf16 gathers. This machine's host is too small for the default."""
+    checkpoints.write(folder, checkpoints.LLAMA_8B)
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(folder, use_cache=False)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    policy = fsdpc.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = shard(model, mp_policy=policy, host_budget="150G", **options)
+    fsdpc.load_pretrained(model, folder)
+    return model
+
+
+def row(length):
+    return dict.fromkeys(("input_ids", "labels"), torch.full((1, length), 2))
+
+
+def test_llama_8b_takes_409600_tokens_in_80_gb(tmp_path):
+    model = llama_8b(tmp_path)
+    steps = train(model, lambda _: model(**row(409_600)).loss.backward(), steps=4)
+    plan = fsdpc.explain(model)
+    assert "in tiles" in str(plan) and plan.host_bytes > 60 * GIB
+    assert max(step.peak for step in steps) < 0.9 * card.capacity <= 80 * GIB
+    assert plan.peak_bytes == pytest.approx(steps[-1].peak, rel=0.05)
+    assert_no_stalls(steps[FIRST_STEADY:])
+
+
+def test_llama_8b_takes_8_microbatches_in_24_gb(tmp_path, monkeypatch):
+    monkeypatch.setattr(card, "capacity", 24 * GIB)
+    monkeypatch.setattr(card, "link_rate", 5e9)
+    model = llama_8b(tmp_path)
+    step = fsdpc.forward_backward(model, lambda model, inputs: model(**inputs).loss)
+    steps = train(model, lambda _: step([row(2048)] * 8), steps=5)
+    plan = fsdpc.explain(model)
+    assert "groups of 8" in str(plan) and plan.host_bytes
+    assert max(step.peak for step in steps) < 0.9 * card.capacity
+    assert plan.peak_bytes == pytest.approx(steps[-1].peak, rel=0.05)
+    assert_no_stalls(steps[FIRST_STEADY:], STATE_COPIES)
