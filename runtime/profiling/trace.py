@@ -140,23 +140,13 @@ class Trace:
             tiled, plain = (self, other) if self.is_tiled else (other, self)
             unmeasured = dict[str, Any](peak=0, live=0, saved=0, frees=[], shares=[], input_bytes=0)
             sites = [replace(site, **unmeasured) for site in plain.sites]
-            joined = tiled._join(replace(plain, sites=sites, size=tiled.size))
+            joined = _joined(tiled, replace(plain, sites=sites, size=tiled.size))
             return replace(joined, optimizer_seconds=self.optimizer_seconds)
-        return self._join(other)
+        return _joined(self, other)
 
     @property
     def is_tiled(self) -> bool:
         return any(site.tile for site in self.sites)
-
-    def _join(self, other: Trace) -> Trace:
-        labels = [[(site.kind, site.label) for site in trace.sites] for trace in (self, other)]
-        matcher = difflib.SequenceMatcher(None, labels[0], labels[1], autojunk=False)
-        sites: list[Site] = []
-        for tag, start, end, other_start, other_end in matcher.get_opcodes():
-            mine, theirs = self.sites[start:end], other.sites[other_start:other_end]
-            sites += map(Site.join, mine, theirs) if tag == "equal" else mine + theirs
-        size, seconds = self.size.union(other.size), self.optimizer_seconds
-        return Trace(_around_one_loss(sites), size, optimizer_seconds=seconds)
 
     def without_head(self) -> Trace:
         """Returns the trace without the memory of the sites around the loss, or of held outputs.
@@ -203,6 +193,17 @@ class Trace:
             for site in data[0]
         ]
         return Trace(sites, Size(*data[1]))
+
+
+def _joined(first: Trace, other: Trace) -> Trace:
+    labels = [[(site.kind, site.label) for site in trace.sites] for trace in (first, other)]
+    matcher = difflib.SequenceMatcher(None, labels[0], labels[1], autojunk=False)
+    sites: list[Site] = []
+    for tag, start, end, other_start, other_end in matcher.get_opcodes():
+        mine, theirs = first.sites[start:end], other.sites[other_start:other_end]
+        sites += map(Site.join, mine, theirs) if tag == "equal" else mine + theirs
+    size, seconds = first.size.union(other.size), first.optimizer_seconds
+    return Trace(_around_one_loss(sites), size, optimizer_seconds=seconds)
 
 
 def _around_one_loss(sites: list[Site]) -> list[Site]:
