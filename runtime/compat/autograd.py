@@ -62,6 +62,17 @@ push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
+def nested_saved_tensor_hooks() -> list[Hooks]:
+    """All that are installed, the innermost first. torch shows only the top of its stack."""
+    found = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        found.append(hooks)
+        pop_saved_tensor_hooks()
+    for hooks in reversed(found):
+        push_saved_tensor_hooks(*hooks)
+    return found
+
+
 def in_function_forward() -> bool:
     """Inside an autograd Function's forward, gradients are off although they will flow."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

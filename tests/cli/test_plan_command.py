@@ -216,7 +216,7 @@ def test_the_planner_recomputes_only_what_the_budget_asks(tied):
     assert least.peak_bytes < middle.peak_bytes <= job.budget
     assert roomy.compute_seconds < middle.compute_seconds < least.compute_seconds
     assert tied.may_fit(replace(LONG, budget=least.peak_bytes))
-    assert not tied.may_fit(replace(LONG, budget=least.peak_bytes - 1))
+    assert not tied.may_fit(replace(LONG, budget=least.peak_bytes - 1, host_budget=0))
     # A policy that is given is all that is recomputed.
     given = tied.plan(replace(job, checkpointing="none"))[0]
     assert not given.fits and not given.activations

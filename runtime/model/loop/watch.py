@@ -35,7 +35,7 @@ class Watch:
         """
         self.state, self.known, self.order = state, state.look(), Order(ANY_ORDER)
         self.platform, self.is_thorough, self.peers_match = platform, is_thorough, peers_match
-        self.stream, self.hooks = platform.current_stream(), compat.saved_tensor_hooks()
+        self.stream, self.hooks = platform.current_stream(), compat.nested_saved_tensor_hooks()
         self.collectives = _collectives() if is_thorough else None
         self.checksums = state.checksums() if is_thorough else {}
         if name := state.reach.thread_local:
@@ -69,9 +69,9 @@ class Watch:
                 self._allow(BACKWARDS_ONLY, "forward has collectives of its own")
         if self.platform.current_stream() != self.stream:
             self._allow(WRITTEN_ORDER, "the script runs a microbatch on a stream of its own")
-        if (hooks := compat.saved_tensor_hooks()) not in (None, self.hooks):
-            module = str(getattr(hooks and hooks[0], "__module__", ""))
-            if not module.startswith(_STATELESS_HOOKS):
+        for hooks in compat.nested_saved_tensor_hooks():  # a checkpoint's may hide the script's
+            module = str(getattr(hooks[0], "__module__", ""))
+            if hooks not in self.hooks and not module.startswith(_STATELESS_HOOKS):
                 self._allow(WRITTEN_ORDER, f"{module} keeps the tensors that forward saves")
 
     def finish(self) -> Order:
