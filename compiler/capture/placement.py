@@ -1,7 +1,8 @@
 """Runs a region with its inputs on the host, or in tiles, where the program says so.
 
 A step with no program has no measurements. It goes by the lifetimes in the region's graph, and does
-either only if the leanest other way may not fit. Its trace then tells the plan of any tiles.
+either only if the leanest other way may not fit. Its trace then tells the plan of any tiles. If
+no plan fits a trace without them, the next step is measured with them.
 """
 
 from __future__ import annotations
@@ -78,15 +79,18 @@ class Placement:
         )
         activations.on_host += size * to_host
         weights = sum(args[at].nbytes for at in self.weights)
-        is_short = need + kept * (not to_host) > _TILES_ABOVE * room.device
-        tile = self.joint.tile_for(args) if is_short and need > _WEIGHTS * weights else 0
-        tiling = self._tiling(args, tile) if tile else None
+        # With its inputs on the host, a layer still holds its own and the next one's.
+        is_short = need + (2 * size if to_host else kept) > _TILES_ABOVE * room.device
+        cache = iteration.meter.cache
+        is_short |= cache is not None and cache.needs_tiles
+        tile = self.joint.tile_for(args) if need > _WEIGHTS * weights else 0
+        iteration.meter.recorder.site.may_tile |= bool(tile) and not is_short
+        tiling = self._tiling(args, tile) if tile and is_short else None
         if tiling and _bytes(tiling) < _LEAST_SAVING * need:
             need = _bytes(tiling)
         else:
             tile = 0
         # A first step goes on, since only its measurements can name the least budget.
-        cache = iteration.meter.cache
         is_late = room.budget and cache and (cache.trace or cache.refused)
         if is_late and need > room.budget and room.device > 0:
             state = room.budget - room.device

@@ -6,6 +6,7 @@ the same, and each rank makes the same plan by itself.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -113,6 +114,7 @@ class PlanCache:
         self.memory = Baseline()
         self.outdated = False  # this rank knows that `memory` is now too low
         self.refused: tuple[Trace, Baseline] | None = None  # the latest profile that no plan fit
+        self.needs_tiles = False  # no plan fit a step that ran without them
         self.most_saved = 0  # bytes that any forward has saved, profiled or not
         self.most_calls = 0  # forwards that have awaited their backward beside another
         self.saved_by_layer: dict[str, float] = {}
@@ -261,7 +263,15 @@ class PlanCache:
             else:
                 self.profiles_left = 0
         self.drop_plans(_news(old, self.trace))
-        self.plan(self.key)  # a budget that cannot be met is reported at once
+        self._plan_or_ask_for_tiles(self.trace)
+
+    def _plan_or_ask_for_tiles(self, trace: Trace) -> None:
+        """A budget that cannot be met is reported at once, unless tiles may still meet it."""
+        may_tile = not self.needs_tiles and any(site.may_tile for site in trace.sites)
+        with contextlib.suppress(ValueError) if may_tile else contextlib.nullcontext():
+            if self.plan(self.key).fits() or not may_tile:
+                return
+        self.needs_tiles, self.trace, self.refused, self.plans = True, None, None, {}
 
     def _expect(self, trace: Trace) -> None:
         """Until the largest forward has been profiled, the trace is scaled up to it."""

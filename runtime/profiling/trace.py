@@ -88,6 +88,7 @@ class Site:
     tile: int = 0  # tokens, if it ran in tiles
     room: int = 0  # the bytes that it then took
     lookups: list[int] = field(default_factory=list)  # embeddings whose gradient adds in place
+    may_tile: bool = False  # it ran whole, but has enough tokens for tiles
 
     def join(self, other: Site) -> Site:
         complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
@@ -112,6 +113,7 @@ class Site:
             max(self.tile, other.tile),
             max(self.room, other.room),
             sorted({*self.lookups, *other.lookups}),
+            self.may_tile or other.may_tile,
         )
 
 

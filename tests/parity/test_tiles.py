@@ -90,7 +90,8 @@ def test_on_the_simulator(ranks):
 def jam_tiled():
     with always_tile(), always_jam():
         loop = Loop(lambda: language_model("llama", 1, [10])).train()
-    assert "in tiles" in loop.text and "groups of 4" in loop.text and not loop.seen.requests
+    assert "in tiles" in loop.text and "groups of 4" in loop.text, loop.text
+    assert not loop.seen.requests
 
 
 def test_with_jamming(ranks):
@@ -160,3 +161,13 @@ def test_a_budget_that_only_tiles_can_meet_holds_from_the_first_step(ranks):
     for peak, forecast in ranks(2).run(peak_of_wide_layers, budget):
         assert peak <= budget and forecast <= budget
     ranks(2).run(refuse_untiled, budget)
+
+
+def train_after_a_wrong_guess():
+    """The first step believes that it has room, and so takes no tiles."""
+    with mock.patch.object(placement, "_TILES_ABOVE", 1e9):
+        return peak_of_wide_layers(20 << 20)[1]
+
+
+def test_a_budget_that_tiles_meet_is_never_refused_for_want_of_them(ranks):
+    assert max(ranks(2).run(train_after_a_wrong_guess)) <= 20 << 20
