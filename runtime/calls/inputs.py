@@ -44,8 +44,12 @@ def own_copy(iteration: Iteration | None, value: Tensor) -> Tensor:
         return compat.strided_copy(value)
     shared = iteration.meter.activations.copies
     copies = shared.setdefault(value.untyped_storage(), weakref.WeakValueDictionary())
-    if (copy := copies.get(key := copy_key(value))) is None or _differs(iteration, value, copy):
-        copy = copies[key] = compat.strided_copy(value)
+    # The table holds storages, since a layer may save only an alias of the tensor that it got.
+    if (storage := copies.get(key := copy_key(value))) is not None:
+        copy = value.detach().new_empty(0).set_(storage, 0, value.shape, value.stride())
+        if not _differs(iteration, value, copy):
+            return copy
+    copies[key] = (copy := compat.strided_copy(value)).untyped_storage()
     return copy
 
 

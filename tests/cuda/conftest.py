@@ -20,6 +20,7 @@ def rank():
     forget_accelerators()
     torch.compiler.reset()
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # a jammed loop leaves one for each of its threads
     torch.cuda.empty_cache()
     assert card.devices_with_a_context() == [DEVICE]
 

@@ -81,11 +81,13 @@ def test_evaluation_generation_and_saving_between_steps(llama, tmp_path):
     model = shard(load(llama))
     train(model, steps=3)
     model.eval()
+    # The final norm's Triton kernel could write to its weight, and no backward follows to check.
+    by_design = "CudaEvent.synchronize < Comparisons.first_error"
     with counting() as calls, torch.no_grad():
         for _ in range(6):
             model(**batch())
             calls.end()
-    assert_no_stalls(calls[3:])
+    assert_no_stalls(calls[3:], by_design)
     assert (calls[-1].mallocs, calls[-1].gathered_bytes) == (0, 0)
 
     with counting() as calls:
@@ -94,7 +96,7 @@ def test_evaluation_generation_and_saving_between_steps(llama, tmp_path):
             generated = model.generate(prompt, min_new_tokens=4, max_new_tokens=4, do_sample=False)
             calls.end()
     assert generated.shape == (2, 20) and generated.device.index == DEVICE
-    assert_no_stalls(calls[2:])
+    assert_no_stalls(calls[2:], by_design)
     assert (calls[-1].mallocs, calls[-1].gathered_bytes) == (0, 0)
 
     fsdpc.save_pretrained(model, tmp_path / "export")
