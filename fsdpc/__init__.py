@@ -10,6 +10,7 @@ from fsdpc import microbatches
 from fsdpc.accumulation import forward_backward
 from fsdpc.compiler.inspect.explain import explain
 from fsdpc.compiler.inspect.record import record
+from fsdpc.compiler.inspect.stats import stats
 from fsdpc.integrations.prepare import prepare
 from fsdpc.module import FSDPModule, UnshardHandle
 from fsdpc.pretrained.load import load_pretrained
@@ -32,5 +33,6 @@ __all__ = [
     "record",
     "register_fsdp_forward_method",
     "save_pretrained",
+    "stats",
     "stream_weights",
 ]

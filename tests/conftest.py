@@ -6,6 +6,7 @@ from tests.support import sweeps
 from tests.support.ranks import DEVICE, PLATFORM, Ranks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that it builds
+os.environ["FSDPC_CACHE"] = "off"  # a test must not start with the plan of another
 # Inductor would try each vector instruction set in a new Python, in every process that compiles.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 

@@ -96,7 +96,7 @@ class Launcher:
 
 
 def _job_variables(job: Job) -> dict[str, str]:
-    variables = {}
+    variables = {"FSDPC_CACHE": "off"}  # every run is a first start, on its own link
     if job.cluster.device == "cpu":
         variables["OMP_NUM_THREADS"] = "1"
         if job.memory:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from fsdpc.compiler.offline.gpus.presets import SUSTAINED
 from fsdpc.compiler.offline.models import read_json
 from fsdpc.runtime.comm.headroom import LIVE_SHARE
 from fsdpc.runtime.profiling.calibrate import LinkCosts
+from fsdpc.runtime.profiling.peaks import known_card
 
 _FORMAT = 1
 _LINK = tuple(LinkCosts.__annotations__)
@@ -77,7 +77,7 @@ def read_calibration(path: Path, preset: Device | None) -> Calibration:
             )
     link = dict.fromkeys(_LINK[4:], 0.0) | data["link"]
     name = " ".join(data["device"].split())
-    preset = preset or _preset_in(name)
+    preset = preset or PRESETS[known_card(name) or "h100"]
     share = SUSTAINED  # the measurement is over before the GPU reaches its power limit
     if name == "cpu":
         preset, share = replace(preset, multiprocessors=0, launch_seconds=0.0), 1.0
@@ -99,10 +99,3 @@ def read_calibration(path: Path, preset: Device | None) -> Calibration:
     ring = Ring(number(data, "ranks"), number({"stride": 1} | data, "stride"))
     ring = ring._replace(node=preset.links.node)
     return Calibration(device, preset.name, ring, measured, tuple(rates))
-
-
-def _preset_in(name: str) -> Device:
-    """The one with the longest name that is part of `name`, or else the H100."""
-    plain = re.sub(r"\W", "", name.lower())
-    found = [each for each in PRESETS if each.replace("-", "") in plain]
-    return PRESETS[max(found, key=len, default="h100")]

@@ -83,12 +83,14 @@ class Lowering:
             step = self.run(stages)
             if Forecast.of(step).peak <= Costs.of(step).budget:
                 return self, step
-        # Retry with no bucket resizing and no deferred products. Without them, the least budget
-        # does not depend on the measured link.
-        passes = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in self.passes]
-        passes = [each for each in passes if not isinstance(each, DeferProducts)]
-        plain = Lowering(self.imported, passes)
-        step = plain.run(stages)
-        if len(passes) < len(self.passes) and step.update is not None:
+        step = (plain := self.plain()).run(stages)
+        if len(plain.passes) < len(self.passes) and step.update is not None:
             leave_off(step, "deferred products", "the budget has no room for their operands")
         return plain, step
+
+    def plain(self) -> Lowering:
+        """With no bucket resizing and no deferred products. Without them, the least budget does
+        not depend on the measured link.
+        """
+        passes = [Bucket(resize=False) if isinstance(p, Bucket) else p for p in self.passes]
+        return Lowering(self.imported, [p for p in passes if not isinstance(p, DeferProducts)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -17,16 +18,19 @@ from fsdpc.compiler.options import Options
 from fsdpc.compiler.schedule import emitter
 from fsdpc.compiler.schedule.importer import declare, declare_codes, import_step, source_of
 from fsdpc.compiler.schedule.lowering import MARGIN, MOST_JAMMED, Lowering, Price, Stage
+from fsdpc.compiler.schedule.store import FileStore, describe_job, digest
 from fsdpc.passes.analysis.levels import LayerLevel, layer_levels
 from fsdpc.passes.analysis.links import LinkUse, link_uses
 from fsdpc.passes.analysis.memory import UNCHANGED, WEIGHTS
 from fsdpc.passes.analysis.timeline import simulate
+from fsdpc.passes.analysis.verify import Verify
 from fsdpc.passes.ir.costs import Costs, Forecast, Link
 from fsdpc.passes.ir.dialect import name_of, settings_of, weights_of
+from fsdpc.passes.ir.errors import InvalidIR
 from fsdpc.passes.ir.formulas import MICROBATCHES, symbolic
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import OFF
-from fsdpc.passes.pipeline import PIPELINE
+from fsdpc.passes.pipeline import PIPELINE, run_passes
 from fsdpc.runtime.comm.buffers import LEAST_BYTES
 from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
@@ -165,6 +169,7 @@ class StepCompiler:
     ) -> None:
         self.model_state, self.options, self.dump = model_state, options, dump
         self.capture, self.captures = capture, captures
+        self.store = FileStore(self._describe, model_state.peers.channel.rank == 0)
         self.gather_dtype = codes.DTYPES.get(options.gather_dtype or "")
         candidates = head_candidates(model_state.boundaries, model_state.weights)
         model_state.heads.candidates = candidates if options.recompute else []
@@ -175,6 +180,11 @@ class StepCompiler:
             is_gpu = platform.is_accelerator or platform.device.type == "meta"
             if is_gpu and capture.regions.inductor is not None:
                 model_state.heads.fused = capture.fuse(kernel.fusible)
+
+    def _describe(self) -> object:
+        options = replace(self.options, mesh=None, dump=None, layers=None, passes=())
+        kernels = self.captures, self.capture.regions.inductor, self.capture.dynamic
+        return describe_job(self.model_state), options, kernels
 
     def copy_for(self, model_state: ModelState) -> StepCompiler:
         return StepCompiler(model_state, self.options, self.capture, self.captures, self.dump)
@@ -203,13 +213,13 @@ class StepCompiler:
             return 0
         return baseline.host if given is None else given
 
-    def _limit(self, baseline: Baseline) -> int:
+    def limit(self, baseline: Baseline) -> int:
         budget = self.options.budget_on(baseline.total)
         return budget if isinstance(budget, int) else baseline.usable
 
     def unplanned_host_state(self, baseline: Baseline) -> int:
         """With no plan, all state goes to the host if it would nearly fill the budget."""
-        is_short = 2 * baseline.shards + baseline.optimizer > _SURE_SHARE * self._limit(baseline)
+        is_short = 2 * baseline.shards + baseline.optimizer > _SURE_SHARE * self.limit(baseline)
         return is_short * min(baseline.movable, self.host_budget(baseline))
 
     def room(self) -> Room:
@@ -222,7 +232,7 @@ class StepCompiler:
         taken += 2 * max((each.unsharded_bytes for each in layers), default=0)
         named = self.options.budget_on(baseline.total)
         budget = named if isinstance(named, int) else 0
-        return Room(self._limit(baseline) - taken, host, len(layers), budget)
+        return Room(self.limit(baseline) - taken, host, len(layers), budget)
 
     def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> CompiledPlan:
         costs = self._costs(trace, baseline, key)
@@ -261,7 +271,7 @@ class StepCompiler:
             ranks=comm.size,
             elements=math.ceil(trace.size.elements * trace.growth),
             rows=trace.size.rows,
-            budget=self._limit(baseline),
+            budget=self.limit(baseline),
             margin=MARGIN,
             goal="bytes" if isinstance(budget, int) else budget,
             sync=key.sync,
@@ -323,7 +333,7 @@ class StepCompiler:
         lowering, weights = self._import(trace, costs, key)
         dump, stages, path = self.dump, list[Stage](), None
         try:
-            lowering, step = lowering.within_budget(stages if dump else None)
+            lowering, step = self._lower(lowering, stages if dump else None)
         except Exception as error:
             if dump:
                 dump.failure(cause, stages, error)
@@ -340,6 +350,22 @@ class StepCompiler:
         reusable, off = self._reusable(step), step.get(OFF)
         described = _decisions(step), lowering, levels, links, off
         return Compiled(program, forecast, *described, reusable, Price.of(step))
+
+    def _lower(self, lowering: Lowering, stages: list[Stage] | None) -> tuple[Lowering, Step]:
+        """Takes the last run's module for the same inputs, if that verifies."""
+        is_in_use = self.store.path is not None or self.store.last_run
+        if stages is not None or lowering.passes is not PIPELINE or not is_in_use:
+            return lowering.within_budget(stages)
+        key = digest(lowering.imported().text())
+        if found := self.store.get("plans", key):
+            with contextlib.suppress(InvalidIR):
+                step = run_passes(Step.parse(found["module"]), [Verify()])
+                self.store.put("plans", key, found)
+                return lowering.plain() if found["is_plain"] else lowering, step
+        chosen, step = lowering.within_budget()
+        found = {"module": step.text(locations=True), "is_plain": chosen is not lowering}
+        self.store.put("plans", key, found)
+        return chosen, step
 
     def _reusable(self, step: Step) -> int:
         """The bytes that the buffer pool may hold without raising the step's peak.

@@ -10,9 +10,10 @@ from typing import NoReturn
 
 import fsdpc.cli.opt
 import fsdpc.cli.plan
+import fsdpc.cli.run
 from fsdpc.cli.errors import CommandError
 
-_COMMANDS = {"plan": fsdpc.cli.plan, "opt": fsdpc.cli.opt}
+_COMMANDS = {"run": fsdpc.cli.run, "plan": fsdpc.cli.plan, "opt": fsdpc.cli.opt}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,42 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import safetensors.torch
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-from fsdpc.integrations import internals, states
+from fsdpc.compiler.inspect.stats import stats
+from fsdpc.integrations import internals, loaders, parallel, states
 from fsdpc.integrations.models import Sharder
-from fsdpc.runtime import compat
+from fsdpc.runtime.model import lone
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.accumulate import microbatch_backward, reduce_held_gradients
 from fsdpc.runtime.model.state import ModelState
+from fsdpc.runtime.tensors.owners import origin_of, owner_of
 
 _RIVALS = {
     "fsdp_plugin": "FSDP (`fsdp=`, `fsdp_plugin=`, or `distributed_type: FSDP` in its config)",
     "deepspeed_plugin": "DeepSpeed (`deepspeed=`, `deepspeed_plugin=`, or its config file)",
     "megatron_lm_plugin": "Megatron-LM (`megatron_lm_plugin=`, or its config file)",
 }
+# By the ids of their models, which are the same on every rank.
+_PREPARED: weakref.WeakValueDictionary[int, ShardingAccelerator] = weakref.WeakValueDictionary()
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def prepare_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
     if isinstance(accelerator, ShardingAccelerator):
-        accelerator.sharder.check_same(options)
+        accelerator.sharder.add_options(options)
         return
     internals.check(accelerator, "accelerate")
     _check_settings(accelerator)
     dtype = _DTYPES.get(accelerator.mixed_precision) if accelerator.native_amp else None
-    accelerator.sharder = Sharder(options, accelerator.device, dtype)
+    accelerator.sharder = Sharder(
+        options, accelerator.device, dtype, accelerator.parallelism_config
+    )
+    write_whole_tensors()
     accelerator.__class__ = beneath(type(accelerator), ShardingAccelerator)
+
+
+@functools.cache
+def write_whole_tensors() -> None:
+    """Scripts hand parts of a state dict to safetensors, as when they save adapters."""
+
+    def flatten(stock: Callable[..., Any], tensors: Any, *args: Any) -> Any:
+        values = tensors.values() if isinstance(tensors, dict) else ()
+        owners = (owner_of(origin_of(each)) for each in values if isinstance(each, Tensor))
+        is_served = any(owner and owner.serves_lone_ranks() for owner in owners)
+        return stock(lone.on_host(tensors) if is_served else tensors, *args)
+
+    internals.wrap(safetensors.torch, internals.FLATTEN_FOR_SAVING, flatten)
 
 
 def beneath(kind: type, ours: type) -> type:
@@ -54,12 +77,7 @@ def _check_settings(accelerator: Any) -> None:
                 f"This job is set up for {setting}, and fsdpc.prepare does the sharding itself. "
                 "Remove that setting, and launch as for DDP."
             )
-    config = accelerator.parallelism_config
-    if config is not None and config.non_data_parallel_size > 1:
-        raise ValueError(
-            f"fsdpc.prepare cannot use parallelism_config={config}, which is more than data "
-            "parallelism. Remove it. For HSDP, give options={'mesh': ...}."
-        )
+    parallel.check_layout(accelerator.parallelism_config)
     if accelerator.mixed_precision == "fp8":
         raise ValueError("fsdpc.prepare cannot use mixed_precision='fp8'. Give 'bf16'.")
     if accelerator.project_configuration.save_on_each_node:
@@ -89,9 +107,9 @@ class ShardingAccelerator(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        model = self.sharder.shard(model)
-        if model_state_for(model) is not None:
-            device_placement = False
+        model = self.sharder.shard(model, trains=not evaluation_mode)
+        if (state := model_state_for(model)) is not None:
+            device_placement, _PREPARED[state.id] = False, self
         # Evaluation mode leaves DDP out, and still adds autocast. The model is compiled already.
         with mock.patch.object(self.state.dynamo_plugin, "backend", DynamoBackend.NO):
             return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -99,6 +117,33 @@ class ShardingAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         """Its state lies where its shards do, which under offload is the host."""
         return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        return loaders.serving(super().prepare_data_loader(*args, **kwargs), self._serve)
+
+    def wait_for_everyone(self) -> None:
+        self._serve()
+        super().wait_for_everyone()
+
+    def end_training(self) -> None:
+        self._serve()
+        super().end_training()
+
+    def _sharded(self) -> list[ModelState]:
+        return list(filter(None, map(model_state_for, internals.models(self))))
+
+    def _serve(self) -> None:
+        """Comes before Accelerate's own waits for other ranks. See Note [Lone ranks]."""
+        for state in self._sharded()[:1]:
+            if state.serves_lone_ranks():
+                state.coordinator.share("waiting for every rank")
+
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """The first model that has trained gets its measurements logged beside a loss."""
+        has_loss = any("loss" in str(name) for name in values)
+        found = (stats(each.model) for each in self._sharded() if has_loss)
+        measured = next((each.as_dict() for each in found if each.steps), {})
+        super().log(measured | dict(values), *args, **kwargs)
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -116,30 +161,36 @@ class ShardingAccelerator(Accelerator):
         """Clipping starts here. A script that clips each microbatch needs each one reduced."""
         if not (self.sync_gradients or self.reads_partial_gradients):
             self.reads_partial_gradients = True
-            for state in filter(None, map(model_state_for, internals.models(self))):
+            for state in self._sharded():
                 reduce_held_gradients(state)
         super().unscale_gradients(optimizer)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole tensors on the first rank's host, and nothing on the others, as under FSDP2."""
-        if model_state_for(model) is None:
+        if (state := model_state_for(model)) is None:
             return super().get_state_dict(model, unwrap)
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        return get_model_state_dict(compat.unwrap(model), options=options)
+        return _whole_state(state.coordinator, "get_state_dict", state.id)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """A hook on saving may edit the weights, so with one Accelerate saves them whole."""
-        models, is_hooked = internals.models(self), internals.has_save_hooks(self)
+        is_hooked = internals.has_save_hooks(self)
         with internals.leaving_out(self, models=not is_hooked):
             folder = super().save_state(*args, **kwargs)
-        for index, model in enumerate(models):
-            if is_hooked and self.is_main_process:
-                states.remove_model(Path(folder), index)
-            elif not is_hooked and model.state_dict():
-                states.save_model(model, Path(folder), index)
-        for index, optimizer in enumerate(internals.optimizers(self)):
-            states.save_optimizer(models, optimizer, Path(folder), index)
+        if sharded := self._sharded():
+            first = sharded[0]
+            _save_shards(first.coordinator, "save_state", first.id, str(folder), is_hooked)
+        else:
+            self.save_shards(Path(folder), is_hooked)
         return folder
+
+    def save_shards(self, folder: Path, is_hooked: bool) -> None:
+        for index, model in enumerate(models := internals.models(self)):
+            if is_hooked and self.is_main_process:
+                states.remove_model(folder, index)
+            elif not is_hooked and model.state_dict():
+                states.save_model(model, folder, index)
+        for index, optimizer in enumerate(internals.optimizers(self)):
+            states.save_optimizer(models, optimizer, folder, index)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         models, optimizers = internals.models(self), internals.optimizers(self)
@@ -157,6 +208,17 @@ class ShardingAccelerator(Accelerator):
         # Accelerate finds the latest folder, and tells its hooks.
         with self.register_load_state_pre_hook(load), internals.leaving_out(self, models=False):
             super().load_state(*args, **kwargs)
+
+
+@lone.service
+def _whole_state(coordinator: Any, model: int) -> dict[str, Any]:
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return get_model_state_dict(coordinator.models[model].model, options=options)
+
+
+@lone.service
+def _save_shards(_: Any, model: int, folder: str, is_hooked: bool) -> None:
+    _PREPARED[model].save_shards(Path(folder), is_hooked)
 
 
 def _missing(folder: str, what: str) -> FileNotFoundError:

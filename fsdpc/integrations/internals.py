@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -83,3 +84,34 @@ def write_state_dict(trainer: Any, folder: str | None, state: dict[str, Any]) ->
 
 def load_model(trainer: Any, folder: str) -> None:
     trainer._load_from_checkpoint(folder)
+
+
+def meshes_of(model: Any) -> Any:
+    """What `from_pretrained(distributed_config=...)` has left on the model, if anything."""
+    return vars(model).get("_mesh_manager")
+
+
+def forget_fsdp2(model: Any) -> None:
+    vars(model).pop("_is_fsdp_managed_module", None)
+
+
+def mark_loaded(tensor: Any) -> None:
+    """Keeps transformers from initialising it as a missing weight."""
+    tensor._is_hf_initialized = True
+
+
+def is_loaded(tensor: Any) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` takes the stock function, and then its arguments."""
+    stock = inspect.getattr_static(owner, name)
+    function = getattr(stock, "__func__", stock)
+    wrapped = functools.wraps(function)(lambda *a, **k: wrapper(function, *a, **k))
+    setattr(owner, name, wrapped if function is stock else type(stock)(wrapped))
+
+
+LOAD_WEIGHTS = "_load_pretrained_model"  # of transformers' and of diffusers' models
+FLATTEN_FOR_SAVING = "_flatten_as_ptr"  # of safetensors.torch
+VALIDATE_ACCELERATOR = "_validate_accelerator"  # of ParallelismConfig

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -12,7 +13,8 @@ from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.utils import can_return_loss, find_labels
 
-from fsdpc.integrations import internals, states
+from fsdpc.compiler.inspect.stats import stats
+from fsdpc.integrations import internals, parallel, states
 from fsdpc.integrations.accelerator import beneath, prepare_accelerator
 from fsdpc.integrations.accumulation import StepLoop
 from fsdpc.pretrained.load import load_pretrained
@@ -24,7 +26,8 @@ from fsdpc.runtime.model.interceptor import model_state_for
 
 def prepare_trainer(trainer: Any, options: dict[str, Any]) -> None:
     internals.check(trainer, "transformers")
-    _check_arguments(trainer.args)
+    check_arguments(trainer.args)
+    check_devices(trainer.args)
     accelerator = trainer.accelerator
     prepare_accelerator(accelerator, options)
     if isinstance(trainer, ShardedTrainer):
@@ -33,12 +36,12 @@ def prepare_trainer(trainer: Any, options: dict[str, Any]) -> None:
         _look_past_wrapper(trainer)
     # TRL's constructors prepare their reference and reward models, for evaluation.
     for model in (trainer.model, *internals.models(accelerator)):
-        accelerator.sharder.shard(model)
+        accelerator.sharder.shard(model, trains=model is trainer.model)
     trainer.__class__ = beneath(type(trainer), ShardedTrainer)
     StepLoop(trainer)
 
 
-def _check_arguments(args: Any) -> None:
+def check_arguments(args: Any) -> None:
     for name in ("fsdp", "deepspeed"):
         if value := getattr(args, name):
             raise ValueError(
@@ -50,6 +53,10 @@ def _check_arguments(args: Any) -> None:
             "save_on_each_node=True cannot work, since each rank saves only its shards. Remove "
             "it, and give an output_dir that all nodes share."
         )
+    parallel.check_layout(args.parallelism_config)
+
+
+def check_devices(args: Any) -> None:
     if args.n_gpu > 1:
         raise ValueError(
             f"This one process would drive {args.n_gpu} GPUs, with DataParallel. Launch it with "
@@ -67,13 +74,46 @@ def _look_past_wrapper(trainer: Any) -> None:
         trainer.label_names = find_labels(kind)
 
 
+def _is_of_sentences(trainer: Any) -> bool:
+    return any(
+        each.__module__.startswith("sentence_transformers.") for each in type(trainer).__mro__
+    )
+
+
 class ShardedTrainer(Trainer):
     """Every rank takes part in each of these. `internals.py` gives some their private names."""
 
+    is_evaluating = False
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        internals.write_model(self, output_dir or self.args.output_dir)
+        folder = output_dir or self.args.output_dir
+        if not _is_of_sentences(self):
+            internals.write_model(self, folder)
+        else:  # its model has a layout of its own, which the first rank writes as under DDP
+            with together(settled_state(self.model, "save_model"), "save_model"):
+                if self.args.should_save:
+                    internals.write_model(self, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """It would split its groups by mesh, and a checkpoint would then suit only one layout."""
+        with mock.patch("transformers.trainer.has_mixed_dtensor", lambda _: False, create=True):
+            return super().create_optimizer(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        is_measured = "loss" in logs and (found := stats(self.model)).steps
+        super().log(logs | found.as_dict() if is_measured else logs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.multiple(self, is_fsdp_enabled=False, is_evaluating=True):
+            return super().evaluate(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The evaluator of sentence-transformers follows. With this flag it runs on every rank."""
+        output = super().evaluation_loop(*args, **kwargs)
+        self.is_fsdp_enabled = _is_of_sentences(self) and self.is_evaluating
+        return output
 
     def write_model(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if state_dict is not None:

@@ -13,10 +13,14 @@ from fsdpc.pretrained.together import listing
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+DIFFUSERS = "diffusion_pytorch_"  # begins the names of that library's files
 ADAPTER = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 # In the order of transformers and PEFT, which a save relies on.
-_MODEL_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_MODEL_FILES = (
+    *(SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *(DIFFUSERS + SINGLE, DIFFUSERS + INDEX, DIFFUSERS + "model.bin"),
+)
 _ADAPTER_FILES = (ADAPTER, "adapter_model.bin")
 
 Fetch = Callable[[str], Path | None]
@@ -91,7 +95,7 @@ def _nothing_to_load(
     else:
         fix = f"It holds {listing(sorted(os.listdir(path))) or 'nothing'}. Give the weights' file"
     return FileNotFoundError(
-        f"{name!r} has neither {', '.join(_MODEL_FILES)} nor {ADAPTER}. {fix}."
+        f"{name!r} has neither {', '.join(_MODEL_FILES[:5])} nor {ADAPTER}. {fix}."
     )
 
 

@@ -17,6 +17,11 @@ def is_transformers(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
+def is_diffusers(module: nn.Module) -> bool:
+    library = sys.modules.get("diffusers.models.modeling_utils")
+    return library is not None and isinstance(module, library.ModelMixin)
+
+
 @dataclass
 class Conversion:
     """Makes one or more of the model's tensors from one or more of the checkpoint's."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -96,26 +97,37 @@ class Filling:
             targets = [(name, t) for t in self.skeleton.destinations(self.state[name])]
             work.setdefault(id(recipe), (recipe, []))[1].extend(targets)
         for recipe, targets in work.values():
-            self._follow(recipe, targets)
+            follow(self.stored, recipe, targets)
 
-    def _follow(self, recipe: Conversion, targets: list[tuple[str, Tensor]]) -> None:
-        def read(key: str) -> Tensor:
-            return self.stored[key].read()
 
-        if recipe.converter is not None and not recipe.stacks:
-            made = recipe.run(read)
-            for name, tensor in targets:
-                shards.put(tensor, made[name])
-            return
+def follow(
+    stored: Mapping[str, Entry],
+    recipe: Conversion,
+    targets: Sequence[tuple[str, Tensor]],
+    dtypes: Sequence[torch.dtype] = (),
+) -> None:
+    """Fills each target with the recipe's result of that name, cast to each of `dtypes` in turn."""
+
+    def read(key: str) -> Tensor:
+        return stored[key].read()
+
+    def put(tensor: Tensor, values: Tensor, first_row: int = 0) -> None:
+        shards.put(tensor, functools.reduce(Tensor.to, dtypes, values), first_row)
+
+    if recipe.converter is not None and not recipe.stacks:
+        made = recipe.run(read)
         for name, tensor in targets:
-            if recipe.stacks:
-                for row in shards.own_rows(tensor):
-                    shards.put(tensor, recipe.row(row).run(read)[name], row)
-            else:
-                for rows in shards.own_slabs(tensor):
-                    shards.put(tensor, self.stored[recipe.keys[0]].read(rows), rows.start)
-            # On a rank that holds no row of it too, so that the ranks agree on what has changed.
-            torch.autograd.graph.increment_version(tensor)
+            put(tensor, made[name])
+        return
+    for name, tensor in targets:
+        if recipe.stacks:
+            for row in shards.own_rows(tensor):
+                put(tensor, recipe.row(row).run(read)[name], row)
+        else:
+            for rows in shards.own_slabs(tensor):
+                put(tensor, stored[recipe.keys[0]].read(rows), rows.start)
+        # On a rank that holds no row of it too, so that the ranks agree on what has changed.
+        torch.autograd.graph.increment_version(tensor)
 
 
 _NUMBER = re.compile(r"\.\d+\.(?!.*\.\d+\.)")  # the last one in a key

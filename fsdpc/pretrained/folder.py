@@ -17,7 +17,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fsdpc.pretrained.checkpoint import ADAPTER_CONFIG, INDEX, SINGLE, read_index
+from fsdpc.pretrained.checkpoint import ADAPTER_CONFIG, DIFFUSERS, INDEX, SINGLE, read_index
 from fsdpc.pretrained.storage import files
 
 FILE_BYTES = 50 * 10**9  # as in transformers
@@ -46,8 +46,10 @@ def discard(staging: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def lay_out(staging: Path, tensors: Mapping[str, Tensor]) -> dict[str, files.Stored]:
-    """Creates one file, or several and their index."""
+def lay_out(
+    staging: Path, tensors: Mapping[str, Tensor], prefix: str = ""
+) -> dict[str, files.Stored]:
+    """Creates one file, or several and their index. The file that readers open has the `prefix`."""
     if (staging.parent / ADAPTER_CONFIG).exists():
         raise ValueError(
             f"{str(staging.parent)!r} holds adapters, which loading would apply on top of this "
@@ -61,7 +63,7 @@ def lay_out(staging: Path, tensors: Mapping[str, Tensor]) -> dict[str, files.Sto
             size = 0
         parts[-1][name], size = tensor, size + tensor.nbytes
     if len(parts) == 1:
-        return files.create(staging / SINGLE, tensors)
+        return files.create(staging / (prefix + SINGLE), tensors)
     # New names, because the previous index must find its own files until it is replaced.
     stem = f"model-fsdpc{uuid.uuid4().hex[:8]}"
     stored: dict[str, files.Stored] = {}
@@ -71,7 +73,7 @@ def lay_out(staging: Path, tensors: Mapping[str, Tensor]) -> dict[str, files.Sto
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: each.path.name for name, each in stored.items()},
     }
-    (staging / INDEX).write_text(json.dumps(index, indent=2))
+    (staging / (prefix + INDEX)).write_text(json.dumps(index, indent=2))
     return stored
 
 
@@ -80,7 +82,8 @@ def commit(staging: Path) -> None:
     staged = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()}
     if (folder / "README.md").exists():
         staged.discard("README.md")  # PEFT's template
-    stale = _weight_files(folder) if staged & {SINGLE, INDEX} else []
+    prefixes = [each for each in ("", DIFFUSERS) if staged & {each + SINGLE, each + INDEX}]
+    stale = [name for prefix in prefixes for name in _weight_files(folder, prefix)]
     for name in staged:
         files.flush(staging / name)
     # Parts, which nothing names yet, then configs, and last the files that readers start from.
@@ -93,9 +96,10 @@ def commit(staging: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, prefix: str) -> list[str]:
     listed: set[str] = set()
     with contextlib.suppress(OSError, ValueError):
-        listed = {name for name in read_index(folder / INDEX) if name.endswith(".safetensors")}
+        index = read_index(folder / (prefix + INDEX))
+        listed = {name for name in index if name.endswith(".safetensors")}
     parts = [name for name in os.listdir(folder) if name in listed or _OUR_PART.fullmatch(name)]
-    return [SINGLE, INDEX, *parts]
+    return [prefix + SINGLE, prefix + INDEX, *parts]

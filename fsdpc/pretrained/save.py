@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from fsdpc.pretrained import folder as folders
 from fsdpc.pretrained import shards
 from fsdpc.pretrained.adapters import adapter_names, write_adapters
-from fsdpc.pretrained.conversions import Conversion, is_transformers, match, revert
+from fsdpc.pretrained.checkpoint import DIFFUSERS
+from fsdpc.pretrained.conversions import Conversion, is_diffusers, is_transformers, match, revert
 from fsdpc.pretrained.skeleton import Skeleton, on_meta
 from fsdpc.pretrained.storage.files import Stored
 from fsdpc.pretrained.together import listing, settled_state, together
@@ -81,7 +82,9 @@ def _write_model(model_state: ModelState, model: nn.Module, staging: Path | None
         layout = revert(root, dict(state))
         pieces = list(_pieces(skeleton, state, layout))
         if staging is not None:
-            stored = folders.lay_out(staging, layout)
+            stored = folders.lay_out(staging, layout, DIFFUSERS * is_diffusers(root))
+            if is_diffusers(root):
+                root.save_config(staging)
             if is_transformers(root):
                 _write_configs(root, staging, bool(adapter_names(model_state.model)))
     for piece in pieces:

@@ -24,6 +24,7 @@ from fsdpc.runtime.comm.channel import Channel, Merge, Ranks, first
 from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
 
 OPEN, CLOSE, REQUEST = "start", "finish", "request"
+MAY_GO_ALONE = "may_go_alone"  # a key of a subject; see Note [Lone ranks]
 Subject = dict[str, Any]
 
 
@@ -65,6 +66,10 @@ def agree(channel: Channel, post: Post, serve: Callable[[list[Subject]], list[An
             answers = serve(distinct)
             if post.kind == REQUEST:
                 return answers[distinct.index(post.subject)]
+            continue
+        if any(each.kind == OPEN and each.subject.get(MAY_GO_ALONE) for each, _ in tally):
+            if post.kind == OPEN and post.subject.get(MAY_GO_ALONE):
+                return None
             continue
         depths = [each.depth for each, _ in tally if each.kind == OPEN]
         if not depths or min(depths) == 0:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -83,12 +84,14 @@ class Channel:
         self.rank = 0 if group is None else group.rank()
         self.parents, self.children = neighbours(self.rank, size)
         self.waits = Waits()
+        self.waited = 0.0  # seconds so far; see Note [Usage]
 
     def reduce(self, message: Any, merge: Merge) -> Any:
         """All ranks' messages merged, as JSON gives the result back."""
         merged = json.loads(json.dumps(message))
         if self.group is None:
             return json.loads(json.dumps(_repeated(merged, merge, self.size)))
+        start = time.perf_counter()
         try:
             for child in self.children:
                 merged = merge(merged, json.loads(self._receive(child)))
@@ -100,6 +103,7 @@ class Channel:
         except RuntimeError as error:
             self._pass_on(error)
             raise
+        self.waited += time.perf_counter() - start
         return json.loads(text)
 
     def tally(self, value: Any) -> list[tuple[Any, Ranks]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import resource
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -111,6 +112,10 @@ class Platform:
         """The bytes of all tensors on the device, or 0 if its allocator does not report them."""
         return 0
 
+    def peak_bytes(self) -> int:
+        """The most so far. A CPU has no count of tensors, so there it is the resident set's."""
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
     def allocator_retries(self) -> int:
         """How often so far the allocator had to empty its cache to find room."""
         return 0
@@ -190,6 +195,9 @@ class CudaPlatform(Platform):
 
     def allocated_bytes(self) -> int:
         return self.cuda.memory_allocated(self.device)
+
+    def peak_bytes(self) -> int:
+        return self.cuda.memory_stats_as_nested_dict(self.device)["allocated_bytes"]["all"]["peak"]
 
     def allocator_retries(self) -> int:
         return self.cuda.memory_stats_as_nested_dict(self.device)["num_alloc_retries"]

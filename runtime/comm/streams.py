@@ -20,6 +20,7 @@ import contextlib
 import queue
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -32,6 +33,8 @@ from fsdpc.runtime.comm.tape import Tape
 # A job sends and receives inside `with turn:`, and does its local work outside.
 Turn = AbstractContextManager[None]
 Job = Callable[[Turn], None]
+# Lists that get the marks around each of the compute stream's waits. See Note [Usage].
+Stalls = weakref.WeakValueDictionary[int, deque[tuple[Any, Any]]]
 
 # The host blocks rather than have more jobs than this unfinished.
 MAX_JOBS_IN_FLIGHT = 32
@@ -48,6 +51,7 @@ class Event(Protocol):
 
 class Streams(Protocol):
     tape: Tape | None
+    stalls: Stalls
     runs_behind: bool  # the host queues work and goes on, so reading a result makes it wait
     is_modelled: bool  # no kernel runs; a model gives their times and reports their temporaries
 
@@ -62,20 +66,34 @@ class Streams(Protocol):
 
     def seconds(self, start: Any, end: Any) -> float: ...
 
+    def seconds_if_passed(self, start: Any, end: Any) -> float | None:
+        """None where `seconds` would make the host wait."""
+
     def launch_clock(self) -> float:
         """Seconds that pass only while starting or finishing a job keeps compute from running."""
 
 
+def _note_stall(streams: Streams, start: Any) -> None:
+    span = start, streams.mark()
+    for spans in streams.stalls.values():
+        spans.append(span)
+
+
 class CudaEvent:
-    def __init__(self, event: torch.cuda.Event, compute: torch.cuda.Stream, job: Job) -> None:
-        self.event, self.compute = event, compute
+    def __init__(
+        self, event: torch.cuda.Event, compute: torch.cuda.Stream, job: Job, streams: Streams
+    ) -> None:
+        self.event, self.compute, self.streams = event, compute, streams
         self.job: Job | None = job
 
     def wait(self) -> None:
         if self.job is not None:
+            start = self.streams.mark() if self.streams.stalls else None
             self.event.wait()
             self.compute.wait_event(self.event)  # the buffers' stream, if it is not current
             self.job = None
+            if start is not None:
+                _note_stall(self.streams, start)
 
     def synchronize(self) -> None:
         self.event.synchronize()
@@ -90,6 +108,7 @@ class CudaStreams:
     def __init__(self, device: torch.device, cuda: Any) -> None:
         self.device, self.cuda = device, cuda
         self.tape: Tape | None = None
+        self.stalls = Stalls()
         self.streams: dict[str, torch.cuda.Stream] = {}
         self.link: torch.cuda.Event | None = None
         self.unfinished: deque[torch.cuda.Event] = deque()
@@ -112,7 +131,7 @@ class CudaStreams:
         finally:
             self.cuda.set_stream(compute)
             self.unfinished.append(side.record_event())
-            done = CudaEvent(self.unfinished[-1], compute, job)
+            done = CudaEvent(self.unfinished[-1], compute, job, self)
         return done
 
     def synchronize(self, stream: str) -> None:
@@ -134,6 +153,9 @@ class CudaStreams:
     def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
+
+    def seconds_if_passed(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float | None:
+        return start.elapsed_time(end) / 1e3 if end.query() and start.query() else None
 
     def launch_clock(self) -> float:
         return 0.0  # the host is normally ahead of the GPU
@@ -174,9 +196,11 @@ class _CpuTurn:
 
 
 class CpuEvent:
-    def __init__(self, job: Job, previous: _Flag | None, after: list[_Flag]) -> None:
+    def __init__(
+        self, job: Job, previous: _Flag | None, after: list[_Flag], streams: Streams
+    ) -> None:
         self.job: Job | None = job
-        self.previous, self.after = previous, after
+        self.previous, self.after, self.streams = previous, after, streams
         self.off_link, self.done = _Flag(), _Flag()
         self.error: BaseException | None = None
 
@@ -195,7 +219,10 @@ class CpuEvent:
         self.done.wait()
 
     def wait(self) -> None:
-        self.done.wait()
+        if not self.done.is_set:
+            start = self.streams.mark()
+            self.done.wait()
+            _note_stall(self.streams, start)
         self.job = None
         if self.error is not None:
             raise self.error
@@ -206,6 +233,7 @@ class CpuStreams:
 
     def __init__(self) -> None:
         self.tape: Tape | None = None
+        self.stalls = Stalls()
         self.queues: dict[str, queue.SimpleQueue[CpuEvent | None]] = {}
         self.unfinished: deque[_Flag] = deque()
         self.link: _Flag | None = None
@@ -221,7 +249,8 @@ class CpuStreams:
             atexit.register(_stop, jobs, thread)
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
             self.unfinished.popleft().wait()
-        event = CpuEvent(job, self.link if on_link else None, [earlier.done for earlier in after])
+        flags = [earlier.done for earlier in after]
+        event = CpuEvent(job, self.link if on_link else None, flags, self)
         if on_link:
             self.link = event.off_link
         self.unfinished.append(event.done)
@@ -237,6 +266,8 @@ class CpuStreams:
 
     def seconds(self, start: float, end: float) -> float:
         return end - start
+
+    seconds_if_passed = seconds
 
     def launch_clock(self) -> float:
         return time.thread_time()

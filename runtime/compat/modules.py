@@ -95,7 +95,9 @@ def relist_weights(rnn: Any) -> None:
 
 
 def no_split_names(module: nn.Module) -> Any:
-    return vars(module).get("_no_split_modules", getattr(type(module), "_no_split_modules", None))
+    """A wrapper's `__getattr__` would give the names of the model inside it."""
+    is_own = "_no_split_modules" in vars(module) or hasattr(type(module), "_no_split_modules")
+    return module._no_split_modules if is_own else None
 
 
 def strict_fp32_names(module: nn.Module) -> Any:
@@ -155,3 +157,23 @@ def without_step_hooks(method: Any) -> Any:
 
 orthogonalise = _muon._zeropower_via_newtonschulz
 muon_rate = _muon._adjust_lr
+
+
+def remove_fsdp2(module: nn.Module) -> None:
+    """Takes FSDP2's class, state and hooks off one module. Its parameters stay as they are."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(module, FSDPModule):
+        module.__class__ = type(module).__bases__[-1]
+        vars(module).pop(STATE_KEY, None)
+        vars(module).pop(REGISTRY_KEY, None)
+        _module_state_mapping.pop(module, None)
+    hooks: Any = [module._state_dict_pre_hooks, module._load_state_dict_pre_hooks]
+    hooks += [module._load_state_dict_post_hooks, module._forward_pre_hooks, module._forward_hooks]
+    for table in hooks:
+        for key, hook in list(table.items()):
+            function = getattr(hook, "func", None) or getattr(hook, "hook", hook)
+            if str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp."):
+                del table[key]

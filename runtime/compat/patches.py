@@ -31,8 +31,9 @@ On a sharded model's own objects
     `state` (tensors/), and of a module under `fully_shard`.
     The `forward` that a Hub kernel gave a norm or activation (compiler/capture/hub_kernels.py).
     The composable checkpoint's hooks, which move outside the boundary (model/hooks.py).
-    `save_pretrained` of Hugging Face's classes, which cannot write shards, and a hook that keeps
-    another rank's shards out of `load_state_dict` (model/state_dicts/guards.py).
+    `save_pretrained` and `save_torch_weights` of Hugging Face's classes, which cannot write shards,
+    and a hook that keeps another rank's shards out of `load_state_dict`
+    (model/state_dicts/guards.py).
     `_optimizer_state_dict_pre_hooks` and `_optimizer_state_dict_post_hooks` of its optimizers, so
     that unused weights have state to save (model/optimizers/saving.py).
     Their `_optimizer_load_state_dict_pre_hooks`, so that state on the host is loaded there
@@ -48,11 +49,19 @@ On an accelerator that was given to `fsdpc.prepare` (fsdpc/integrations/accelera
     `prepare_optimizer`, because offloaded state must stay on the host.
     `no_sync`, `backward` and `unscale_gradients`, so that the plan decides when to reduce.
     `get_state_dict`, `save_state` and `load_state`, because each rank has only its shards.
+    `wait_for_everyone`, `end_training`, `prepare_data_loader` and the `__iter__` of Accelerate's
+    loaders, so that a waiting rank serves one that saves or validates alone.
+    safetensors' `_flatten_as_ptr`, so that such a rank writes whole tensors.
+    `log`, to add the measurements.
 On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulation.py)
     `get_batch_samples` and `training_step`, to run a step's microbatches as one planned loop.
     `_move_model_to_device`, so that the model is never whole on a device.
     `save_model`, `_save`, `_save_optimizer_and_scheduler`, `_load_optimizer_and_scheduler`,
     `_load_from_checkpoint` and `_load_best_model`, because every rank must take part.
+    `evaluate` and `evaluation_loop`, so that sentence-transformers evaluates on every rank.
+    `create_optimizer`, so that the groups are the same in every layout. `log`, as above.
+Under `fsdpc run`
+    What `Launch.patches` lists, in fsdpc/integrations/launch.py.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,7 @@ from fsdpc.runtime.params.optimizer_steps import OptimizerSteps
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.shortages import Shortage
+from fsdpc.runtime.profiling.usage import Tally
 
 
 class Participant(Protocol):
@@ -55,6 +57,8 @@ class Learner(Protocol):
 
     def learn(self, kind: str, report: Report, failed: bool) -> None: ...
 
+    def take_tally(self, merged: Tally) -> None: ...
+
     def measure_again(self) -> None: ...
 
     def reshard(self) -> None: ...
@@ -64,6 +68,7 @@ class _MixedRead(RanksDisagree):
     """The ranks are still in step after it."""
 
 
+SERVICES: dict[str, Callable[..., Any]] = {}
 P = TypeVar("P", bound=Participant)
 
 
@@ -98,6 +103,7 @@ class Coordinator(Generic[P]):
         self.at_loss: weakref.WeakKeyDictionary[P, None] = weakref.WeakKeyDictionary()  # in order
         self.backlog = Backlog()
         self.steps = OptimizerSteps()
+        self.tallies: dict[int, Tally] = {}  # by model, for the next close; see Note [Usage]
         self.ballots = Ballots(peers.channel)
         self.comparisons = Comparisons(peers)
         self.retries = peers.platform.allocator_retries()
@@ -122,6 +128,8 @@ class Coordinator(Generic[P]):
             self.ballots.abstain()
         if self.failure is not None:
             raise PeerFailed(f"The ranks are out of step since {self.failure}. Restart the job.")
+        if kind == OPEN and self.scopes and not self.scopes[0].joint:
+            return None  # the other ranks are outside all scopes
         with self.iteration.paused() if self.iteration is not None else contextlib.nullcontext():
             try:
                 if self.iteration is not None:
@@ -193,13 +201,27 @@ class Coordinator(Generic[P]):
         ids = sorted(weight.id for weight in weights)
         self.unplanned_bytes += sum(weight.unsharded_bytes for weight in weights)
         subject = {"what": f"the {op} of {weights[0].layer!r}", "op": op, "weights": ids}
-        return self.agree(REQUEST, subject | {"is_between_steps": not self.scopes})
+        is_between_steps = not any(scope.joint for scope in self.scopes)
+        return self.agree(REQUEST, subject | {"is_between_steps": is_between_steps})
 
-    def _serve(self, requests: list[Subject]) -> list[list[Gather]]:
-        """Starts the collectives that some rank has requested. Returns each request's gathers."""
-        answers: list[list[Gather]] = []
+    def ask(self, what: str, service: str, *args: Any) -> Any:
+        """Has all ranks call `SERVICES[service](self, *args)`, and returns this rank's result.
+
+        It is for the time between steps. `args` are JSON. See Note [Lone ranks].
+        """
+        subject = {"what": what, "op": service, "args": args, "is_between_steps": True}
+        return self.agree(REQUEST, json.loads(json.dumps(subject)))
+
+    def _serve(self, requests: list[Subject]) -> list[Any]:
+        """Starts the collectives that some rank has requested. Returns each request's gathers, or
+        the result of its service.
+        """
+        answers: list[Any] = []
         self._check_steps(requests)
         for request in requests:
+            if request["op"] in SERVICES:
+                answers.append(SERVICES[request["op"]](self, *request["args"]))
+                continue
             answers.append([])
             for bucket in into_buckets([self.weights[each] for each in request["weights"]]):
                 if request["op"] == Gather.kind:
@@ -215,7 +237,17 @@ class Coordinator(Generic[P]):
         Inside a scope the closing agreement finds that. See Note [Optimizer steps].
         """
         between = [each for each in requests if each["is_between_steps"]]
-        if between and not self.peers.channel.reduce(self.steps.digest() + 1, if_equal):
+        if not between:
+            return
+        own = [self.steps.digest(), self.steps.edits]
+        steps, edits = self.peers.channel.reduce(own, each_field(if_equal))
+        if edits is None:
+            self.steps.edits = 0
+            raise _MixedRead(
+                f"A rank asked for {between[0]['what']}, but only some ranks have changed their "
+                "shards in place, as merging adapters does. Make such a change on every rank."
+            )
+        if steps is None:
             raise _MixedRead(
                 f"A rank asked for {between[0]['what']} alone, while the ranks had taken different "
                 "numbers of optimizer steps. Read the weight on every rank, or after the step."

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from fsdpc.runtime.execution.activations import REPLAN_GROWTH, Activations
 from fsdpc.runtime.execution.orders import ANY_ORDER, Order
 from fsdpc.runtime.execution.program import Program
+from fsdpc.runtime.execution.restarts import FAR_BELOW, Restart, Store, settled, with_memory_of
 from fsdpc.runtime.params.group import Settings
 from fsdpc.runtime.profiling.recorder import Profiler, Recorder, Stopwatch
 from fsdpc.runtime.profiling.reports import Report
@@ -86,6 +87,9 @@ class Choice:
 class Planner(Protocol):
     """What making plans needs of the model."""
 
+    @property
+    def store(self) -> Store: ...
+
     def calibrate(self) -> bool:
         """Measures the link, once. All ranks call it together. False if some rank did not come."""
 
@@ -108,8 +112,11 @@ class Planner(Protocol):
 
 
 class PlanCache:
-    def __init__(self, name: str, planner: Planner, ranks: int, memory_cap: MemoryCap) -> None:
+    def __init__(
+        self, name: str, planner: Planner, ranks: int, memory_cap: MemoryCap, restart: Restart
+    ) -> None:
         self.name, self.planner, self.ranks, self.memory_cap = name, planner, ranks, memory_cap
+        self.restart = restart
         self.trace: Trace | None = None
         self.memory = Baseline()
         self.outdated = False  # this rank knows that `memory` is now too low
@@ -130,6 +137,11 @@ class PlanCache:
     def is_open(self) -> bool:
         return self.revisions < _MOST_REVISIONS
 
+    @property
+    def is_final(self) -> bool:
+        is_measured = not (self.outdated or self.profiles_left or self.timing.tries_left > 0)
+        return self.trace is not None and is_measured
+
     def activations(self, key: PlanKey) -> Activations:
         """What the plan expects a forward to save."""
         if self.trace is None or key not in self.plans:
@@ -146,12 +158,16 @@ class PlanCache:
                 self.planner.check(grown, known[1], self.key)
 
     def growth(self, size: Size) -> float:
-        """How much more the activations may take than any that were profiled."""
-        return max(size.growth_over(self.trace.size), 1.0) if self.trace else 1.0
+        """How much more the activations may take than any that were profiled, or 0 if far less."""
+        growth = size.growth_over(self.trace.size) if self.trace else 1.0
+        return max(growth, 1.0) if growth >= FAR_BELOW else 0
 
     def choose(self, key: PlanKey, growth: float, count: int, order: Order) -> Choice:
         alone = key._replace(other_calls=0, reserved=0)
         self.key, self.count = alone, count
+        if self.restart.has_shrunk(growth):
+            self._start_over()
+        growth = max(growth, 1.0)
         if self.trace is None:
             return Choice(profile=True)
         plan = self.plan(alone)
@@ -194,10 +210,16 @@ class PlanCache:
                 self.plans[key] = self.planner.plan(self.trace, baseline, key, cause)
             except ValueError:
                 # Smaller inputs may fit. The next call is profiled, as a first one is.
-                self.refused, self.trace = (self.trace, self.memory), None
-                self.plans, self.most_saved, self.most_calls = {}, 0, 0
+                self.refused = self.trace, self.memory
+                self._start_over()
                 raise
+            if self.is_final:
+                self.restart.record(self.planner.store, self.trace, self.memory)
         return self.plans[key]
+
+    def _start_over(self) -> None:
+        self.trace, self.plans, self.most_saved, self.most_calls = None, {}, 0, 0
+        self.restart.is_confirming = False
 
     def drop_plans(self, why: str) -> None:
         self.plans, self.news = {}, why
@@ -242,7 +264,10 @@ class PlanCache:
         if report.trace is None or not (new := Trace.from_json(report.trace)).sites:
             return
         profiled = report.profiles > 0
+        if profiled and self._resumes(new, Baseline(*report.memory)):
+            return
         old = self.trace
+        self.restart.is_ragged |= profiled and old is not None and old.size != new.size
         self.trace = new if old is None else old.updated(new) if profiled else old.join(new)
         self._expect(self.trace)
         if old is not None and _structure(old) != _structure(self.trace):
@@ -265,13 +290,41 @@ class PlanCache:
         self.drop_plans(_news(old, self.trace))
         self._plan_or_ask_for_tiles(self.trace)
 
+    def _resumes(self, new: Trace, measured: Baseline) -> bool:
+        """True if the last run's trace serves for this profile. See Note [Restarts]."""
+        restart, old = self.restart, self.trace
+        if old is None and self.refused is None:
+            if (found := restart.recall(self.planner.store, new, measured)) is None:
+                return False
+            news, self.profiles_left = "The job's last run had measured this step.", 1
+        elif old is not None and restart.is_confirming:
+            restart.is_confirming, self.profiles_left, self.outdated = False, 0, False
+            found = with_memory_of(old, new), settled(self.memory, measured)
+            news = "The step took other memory than in the job's last run."
+            if found == (old, self.memory):
+                restart.record(self.planner.store, old, self.memory)
+                return True
+        else:
+            return False
+        self.trace, self.memory = found
+        self.timing.apply({}, self.trace)
+        self._expect(self.trace)
+        self.drop_plans(news)
+        try:
+            self.plan(self.key)
+        except ValueError:  # only what this run measures may refuse it
+            self.refused, self.profiles_left = None, _MOST_PROFILES
+            return False
+        return True
+
     def _plan_or_ask_for_tiles(self, trace: Trace) -> None:
         """A budget that cannot be met is reported at once, unless tiles may still meet it."""
         may_tile = not self.needs_tiles and any(site.may_tile for site in trace.sites)
         with contextlib.suppress(ValueError) if may_tile else contextlib.nullcontext():
             if self.plan(self.key).fits() or not may_tile:
                 return
-        self.needs_tiles, self.trace, self.refused, self.plans = True, None, None, {}
+        self.needs_tiles, self.refused = True, None
+        self._start_over()
 
     def _expect(self, trace: Trace) -> None:
         """Until the largest forward has been profiled, the trace is scaled up to it."""

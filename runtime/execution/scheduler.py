@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm.agreement import OPEN, Subject
+from fsdpc.runtime.comm.agreement import MAY_GO_ALONE, OPEN, Subject
 from fsdpc.runtime.comm.channel import each_field, optional
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
 from fsdpc.runtime.execution.orders import Order, Orders
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
 from fsdpc.runtime.execution.program import Program
+from fsdpc.runtime.execution.restarts import Restart
 from fsdpc.runtime.execution.scopes import closing, open_scope
 from fsdpc.runtime.params.group import with_retained
 from fsdpc.runtime.params.param_set import ParamSet
@@ -99,7 +100,8 @@ class Scheduler:
     def plan_cache(self, kind: str) -> PlanCache:
         if kind not in self.plan_caches:
             name, ranks = f"{self.params.id} {kind}", len(self.coordinator.peers.ranks)
-            self.plan_caches[kind] = PlanCache(name, self.planner, ranks, self.memory_cap)
+            restart = Restart(kind, min((weight.id for weight in self.params.weights), default=0))
+            self.plan_caches[kind] = PlanCache(name, self.planner, ranks, self.memory_cap, restart)
         return self.plan_caches[kind]
 
     def forget_plans(self) -> None:
@@ -116,6 +118,10 @@ class Scheduler:
             # One step that a loss scaler skipped is no sign of accumulation.
             self.repeats = len(self.calls) > 1 and len(self.last_step) != 1
             self.calls, self.last_step = deque(), self.calls
+
+    def is_final(self) -> bool:
+        """Whether the plans of the latest step stay, unless the script changes its ways."""
+        return bool(self.last_step) and all(call.cache.is_final for call in self.last_step)
 
     def host_state(self) -> int | None:
         """The most that the latest step's calls want on the host, or None if none has a plan."""
@@ -166,9 +172,9 @@ class Scheduler:
         state = int(has_grads), int(holding), len(waiting), self._reserved_for_others(cache)
         repeats = grad and self.repeats
         own = Opening(*state, cache.growth(size), microbatches, int(cache.outdated), int(repeats))
-        subject["no_sync"] = not params.sync
+        subject |= {"model": params.id, "no_sync": not params.sync}
         subject["digest_of_settings"] = zlib.crc32(repr(settings).encode())
-        scope = open_scope(coordinator, subject, list(own), _merge_openings)
+        scope = open_scope(coordinator, self._if_alone(subject, grad), list(own), _merge_openings)
         with closing(coordinator):
             merged = Opening(*scope.detail)
             everyone = merged.microbatches and Microbatches(*merged.microbatches)
@@ -201,7 +207,7 @@ class Scheduler:
     @contextlib.contextmanager
     def looping(self, subject: Subject) -> Iterator[None]:
         """Opens a scope with all ranks, in which each may call the model any number of times."""
-        open_scope(self.coordinator, subject)
+        open_scope(self.coordinator, self._if_alone(subject, False))
         # No backward will run to reshard these groups, so they stay unsharded until the scope ends.
         staying = [
             group
@@ -217,6 +223,11 @@ class Scheduler:
             for group in staying:
                 group.reshard_after_backward = True
             self.params.end_call()
+
+    def _if_alone(self, subject: Subject, trains: bool) -> Subject:
+        """A layer with collectives of its own needs its peers."""
+        may = self.params.serves_lone_ranks and not (trains or self.params.is_partitioned)
+        return subject | {MAY_GO_ALONE: True} if may else subject
 
     def _note_call(self, cache: PlanCache, program: Program | None) -> None:
         if not self.calls:
@@ -258,7 +269,6 @@ class Scheduler:
         """Adds to `subject` the fields that identify a kind of call. All ranks must match them."""
         trainable, digest = self.params.summary()
         return subject | {
-            "model": self.params.id,
             "grad_enabled": torch.is_grad_enabled(),
             "autocast": torch.is_autocast_enabled(next(iter(self.params.groups)).mesh.device_type),
             "trainable_parameters": trainable,

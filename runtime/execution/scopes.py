@@ -21,6 +21,7 @@ from fsdpc.runtime.params.collectives import AllReduce, Reduce, into_buckets
 from fsdpc.runtime.params.gradients import ScopeState, merge_flags
 from fsdpc.runtime.profiling.reports import Report, merge_reports
 from fsdpc.runtime.profiling.shortages import Shortage
+from fsdpc.runtime.profiling.usage import Tally, merge_tallies
 
 
 class Closing(NamedTuple):
@@ -32,6 +33,7 @@ class Closing(NamedTuple):
     steps: int | None = 0  # the optimizer steps' digest, or None if the ranks differ
     stale: Sequence[int] = ()  # ids of weights whose copies some rank found stale
     ballot: int = 0  # 1 if all ranks open one; see Note [Ballots]
+    tallies: Any = ()  # by model; see Note [Usage]
 
 
 def _merge_errors(a: Any, b: Any) -> list[Any]:
@@ -42,6 +44,7 @@ _merge_closings = each_field(
     *(optional(_merge_errors), merge_flags, merge_reports, if_equal),
     lambda a, b: sorted({*a, *b}),
     min,
+    merge_tallies,
 )
 
 
@@ -224,11 +227,15 @@ def _post(coordinator: Coordinator[P], error: BaseException | None) -> Closing:
     gradients = coordinator.gradients
     may_step = gradients.scope.touched and not gradients.scope.no_sync and error is None
     ballot = int(may_step and len(coordinator.scopes) == 1 and bool(coordinator.ballots.wanted_by))
-    own = Closing(failure, gradients.flags(), reports, steps, stale, ballot)
+    tallies, coordinator.tallies = coordinator.tallies, {}
+    own = Closing(failure, gradients.flags(), reports, steps, stale, ballot, tallies)
     return Closing(*coordinator.agree(CLOSE, scope.subject, own, _merge_closings).detail)
 
 
 def _learn(coordinator: Coordinator[P], merged: Closing) -> None:
+    for model, fields in dict(merged.tallies).items():
+        if (found := coordinator.models.get(int(model))) is not None:
+            found.take_tally(Tally(*fields))
     for name, fields in merged.reports.items():
         model, kind = name.split(" ", 1)
         coordinator.models[int(model)].learn(kind, Report(*fields), merged.error is not None)

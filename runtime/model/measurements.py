@@ -16,6 +16,7 @@ from fsdpc.runtime.comm.agreement import OPEN
 from fsdpc.runtime.comm.channel import each_field
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration
+from fsdpc.runtime.execution.restarts import Store
 from fsdpc.runtime.model.boundary import Boundary
 from fsdpc.runtime.model.optimizers.footprint import footprint, movable_state
 from fsdpc.runtime.model.optimizers.hosting import staging_bytes
@@ -27,6 +28,7 @@ from fsdpc.runtime.profiling.calibrate import LinkCosts, prepare_probes, typical
 from fsdpc.runtime.profiling.coding import CodingCosts, measure_coding
 from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.trace import Baseline
+from fsdpc.runtime.profiling.usage import Usage
 
 
 class Sharded(Protocol):
@@ -44,25 +46,34 @@ class Measurements:
         self.coding: CodingCosts | None = None  # of the option `gather_dtype`
         self.steps: dict[int, deque[tuple[Any, Any]]] = {}  # the latest ones, by optimizer
         self.last_optimizer = 0  # its id
+        self.usage = Usage(self.peers)
 
-    def calibrate(self, code: torch.dtype | None) -> bool:
+    def calibrate(self, code: torch.dtype | None, store: Store) -> bool:
         """Measures the links and the time to encode as `code`. False if some rank did not come."""
         weights = self.own.weights
         if self.links is None and weights:
             layers = [each.weights for each in self.own.boundaries] + [[w] for w in weights]
             offloading = {weight.comms.link for weight in weights if weight.group.offloads}
-            probes = {
-                link: prepare_probes(link, size, link in offloading)
-                for link, size in typical_loads(layers).items()
-            }
-            if self.coordinator.agree(OPEN, {"what": "measuring the link"}) is not None:
-                self.links = {link: probe(self.peers.channel) for link, probe in probes.items()}
+            loads = typical_loads(layers)
+            probes = {link: prepare_probes(link, loads[link], link in offloading) for link in loads}
+            subject = {"what": "measuring the link"}
+            if (agreed := self.coordinator.agree(OPEN, subject, store.read())) is not None:
+                store.adopt(agreed.detail)
+                found = {link: probe(self.peers.channel) for link, probe in probes.items()}
+                for number, (link, costs) in enumerate(found.items()):
+                    # Plans of the last run apply only if they were made from the very same costs.
+                    known = store.get("links", str(number))
+                    if known and costs.is_like(LinkCosts(*known), loads[link]):
+                        found[link] = LinkCosts(*known)
+                    store.put("links", str(number), found[link])
+                self.links = found
         if code is not None and self.coding is None:
             own = list(measure_coding(list(filter(is_worth_rounding, weights)), code))
             subject = {"what": "timing the codes"}
             if (agreed := self.coordinator.agree(OPEN, subject, own, each_field(max))) is None:
                 return False
-            self.coding = CodingCosts(*agreed.detail)
+            self.coding = CodingCosts(*store.get("coding", "") or agreed.detail)
+            store.put("coding", "", self.coding)
         return self.links is not None
 
     def baseline(self, profiler: Profiler | None = None) -> Baseline:

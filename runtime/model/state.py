@@ -23,9 +23,10 @@ from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_itera
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
+from fsdpc.runtime.execution.restarts import Store
 from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
 from fsdpc.runtime.loss.heads import Heads, not_watching
-from fsdpc.runtime.model import materialise, parameter, refresh
+from fsdpc.runtime.model import lone, materialise, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
 from fsdpc.runtime.model.measurements import Measurements
 from fsdpc.runtime.model.optimizers import early, hosting
@@ -37,6 +38,7 @@ from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.trace import Baseline, Size, Trace
+from fsdpc.runtime.profiling.usage import Tally
 
 _NOTHING = contextlib.nullcontext()
 
@@ -45,6 +47,9 @@ class Compiler(Protocol):
     """What the runtime needs from the compiler, which it does not import."""
 
     gather_dtype: torch.dtype | None
+
+    @property
+    def store(self) -> Store: ...
 
     def capturing(self) -> AbstractContextManager[None]: ...
 
@@ -145,6 +150,7 @@ class ModelState:
             args, kwargs = self.to_device((args, kwargs))
             if torch.is_grad_enabled():
                 self.trained_compiled = compiled
+                self.measurements.usage.count_call(args, kwargs)
         self.refresh()
         (hooks := boundary.hooks).refresh()
         heads = self.heads
@@ -239,8 +245,12 @@ class ModelState:
 
     # As a planner
 
+    @property
+    def store(self) -> Store:
+        return self.compiler.store
+
     def calibrate(self) -> bool:
-        return self.measurements.calibrate(self.compiler.gather_dtype)
+        return self.measurements.calibrate(self.compiler.gather_dtype, self.store)
 
     def baseline(self, profiler: Profiler | None = None) -> Baseline:
         return self.measurements.baseline(profiler)
@@ -267,6 +277,9 @@ class ModelState:
     def learn(self, kind: str, report: Report, failed: bool) -> None:
         self.scheduler.learn(kind, report, failed)
 
+    def take_tally(self, merged: Tally) -> None:
+        self.measurements.usage.take(merged)
+
     def measure_again(self) -> None:
         self.scheduler.measure_again()
 
@@ -288,6 +301,19 @@ class ModelState:
         self.refresh()
         self.heads.note_read(weight)
         return read_unplanned(self.params, self.coordinator, weight)
+
+    def read_exact(self, weight: Weight) -> Tensor:
+        return lone.read_exact(self.coordinator, weight)
+
+    def serves_lone_ranks(self) -> bool:
+        is_between_steps = not (self.coordinator.scopes or compat.in_backward())
+        return self.params.serves_lone_ranks and is_between_steps and not lone.is_serving()
+
+    def count_edit(self) -> None:
+        self.coordinator.steps.edits += 1
+
+    def after_copy(self, weight: Weight, before: Tensor, whole: Tensor | None) -> bool:
+        return lone.after_copy(self.coordinator, weight, before, whole)
 
     def wrap(self, func: Callable[..., Any], weight: Weight) -> Callable[..., Any]:
         return functools.partial(self.heads.run, func, weight)
@@ -331,6 +357,9 @@ class ModelState:
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None:
         self.coordinator.end_suspended()
         self.scheduler.note_step()
+        lone.forget_copies()
+        if tally := self.measurements.usage.end_step(self.scheduler.is_final()):
+            self.coordinator.tallies[self.id] = tally
         self.drop_kept_weights()
         self.params.reshard()
         if (copies := self.coordinator.copies).held:

@@ -96,12 +96,16 @@ def _find_layers(model: nn.Module, names: Sequence[LayerName] | None) -> set[nn.
     for module in model.modules():
         if listed := compat.no_split_names(module):
             source = f"{type(module).__name__}._no_split_modules"
-            return _named_layers(model, parse_layer_names(listed, source), source)
+            # The list is a class's, so it may name modules that this config does not use.
+            names = parse_layer_names(listed, source)
+            used = [name for name in names if any(_matches(m, name) for m in _with_weights(model))]
+            if used:
+                return _named_layers(model, used, source)
     return set(_repeated_blocks(model))
 
 
 def _named_layers(model: nn.Module, names: Sequence[LayerName], source: str) -> set[nn.Module]:
-    modules = [module for module in model.modules() if _has_weights(module)]
+    modules = _with_weights(model)
     found = [name for name in names if any(_matches(module, name) for module in modules)]
     if not found:
         present = sorted({type(module).__name__ for module in modules})
@@ -150,6 +154,10 @@ def _matches(module: nn.Module, name: LayerName) -> bool:
     if isinstance(name, type):
         return isinstance(module, name)
     return any(cls.__name__ == name for cls in type(module).__mro__)
+
+
+def _with_weights(model: nn.Module) -> list[nn.Module]:
+    return list(filter(_has_weights, model.modules()))
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -26,6 +26,7 @@ class OptimizerSteps:
         # An optimizer has no name that ranks share, so a step is known by the weights it changed.
         self.taken: Counter[tuple[int, ...]] = Counter()
         self.total = 0  # all steps, including those already compared
+        self.edits = 0  # by the script, between steps; see Note [Lone ranks]
 
     def note(self, changed: Iterable[Weight]) -> None:
         self.taken[tuple(sorted(weight.id for weight in changed))] += 1

@@ -27,6 +27,7 @@ class ParamSet:
         self.is_partitioned: bool = any(each.is_partitioned for each in inner)
         self.sync = True  # False under `no_sync`
         self.is_last_backward = True
+        self.serves_lone_ranks = False  # see Note [Lone ranks]
         self.summarised: tuple[object, tuple[int, int]] = None, (0, 0)
         self.is_written_in_steps = False  # the script writes to a parameter inside a step
         # Storages of unsharded weights that a selective checkpoint may replay views of.

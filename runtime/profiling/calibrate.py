@@ -20,6 +20,7 @@ from fsdpc.runtime.params.weight import Weight
 _REPEATS = 4
 # The first round warms up, and absorbs the ranks' different times of arrival.
 _ROUNDS = (1, _REPEATS, _REPEATS)
+_NOISE = 1.25
 _FASTEST_COPY = 1e-11  # seconds per byte, for a clock too coarse to see a small probe
 _HOST_PROBE = 16 << 20  # bytes; enough to hide the latency of a copy
 
@@ -35,6 +36,16 @@ class LinkCosts(NamedTuple):
     all_reduce_seconds_per_byte: float = 0.0  # of a shard
     copy_seconds_per_byte: float = 0.0  # between the host and the device
     lost_seconds_per_byte: float = 0.0  # of compute, where the same cores move the bytes
+
+    def is_like(self, other: LinkCosts, size: int) -> bool:
+        """Whether they differ by no more than noise, for collectives and copies of `size` bytes."""
+
+        def seconds(costs: LinkCosts) -> list[float]:
+            rates = zip(costs[0:6:2], costs[1:6:2], strict=True)
+            return [*(fixed + rate * size for fixed, rate in rates), costs[6] * size]
+
+        pairs = zip(seconds(self), seconds(other), strict=True)
+        return all(max(pair) <= _NOISE * min(pair) for pair in pairs)
 
 
 def typical_loads(layers: Iterable[Sequence[Weight]]) -> dict[Link, int]:

@@ -36,6 +36,21 @@ class Owner(Protocol):
     def read(self, weight: Weight) -> Tensor:
         """The unsharded weight, gathered if need be."""
 
+    def read_exact(self, weight: Weight) -> Tensor:
+        """The whole weight in its shards' dtype, between steps. One rank alone may ask."""
+
+    def serves_lone_ranks(self) -> bool:
+        """True between the steps of a model that was prepared. See Note [Lone ranks]."""
+
+    def count_edit(self) -> None:
+        """This rank changes a shard between steps, in a way that the others cannot follow."""
+
+    def after_copy(self, weight: Weight, before: Tensor, whole: Tensor | None) -> bool:
+        """This rank has copied `whole`, or else a sharded tensor, over the shard `before`.
+
+        Returns True if not all ranks did, and so the others have now been brought along.
+        """
+
     def wrap(self, func: Callable[..., Any], weight: Weight) -> Callable[..., Any]:
         """What to call in place of `func` on the unsharded weight, which may be a head's."""
 

@@ -57,10 +57,11 @@ def can_request(tensor: DTensor) -> bool:
     weight = origin_of(tensor)
     owner = owner_of(weight)
     in_loss = owner is not None and owner.in_step() and wants_gradient([tensor])
-    return (in_loss or is_computing(weight)) and follows_weights(tensor)
+    is_served = owner is not None and owner.serves_lone_ranks() and not wants_gradient([tensor])
+    return (in_loss or is_served or is_computing(weight)) and follows_weights(tensor)
 
 
-def unsharded(tensor: DTensor, whole: bool = False) -> Tensor:
+def unsharded(tensor: DTensor, whole: bool = False, needs_graph: bool | None = None) -> Tensor:
     """Returns the unsharded tensor, with the gradient that one process would give.
 
     Weights are gathered as for a forward. Inside a forward, a tensor-parallel weight is returned as
@@ -69,14 +70,20 @@ def unsharded(tensor: DTensor, whole: bool = False) -> Tensor:
     with compat.no_torch_function():
         if not follows_weights(tensor):
             return exchange.whole_of(current(tensor))
+        needs_graph = wants_gradient([tensor]) if needs_graph is None else needs_graph
     if (weight := weight_of(tensor)) is not None:
         owner = owner_of(weight)
         assert owner is not None
+        # A copy of the weights, such as an average or an export, must not be rounded.
+        is_copy = not (needs_graph or owner.in_step() or is_computing(weight))
+        is_rounded = weight.dtype != weight.compute_dtype or owner.serves_lone_ranks()
+        if is_copy and is_rounded and not weight.layout.is_quantized:
+            return owner.read_exact(weight)
         read = owner.read(weight)
         return read if is_computing(weight) and not whole else weight.layout.whole(read)
     recipe = recipe_of(tensor)
     assert recipe is not None
-    return recipe.replay(lambda each: unsharded(each, whole))
+    return recipe.replay(lambda each: unsharded(each, whole, needs_graph))
 
 
 def on_unsharded(call: Call, read: Callable[[DTensor], Tensor] = unsharded) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -185,7 +186,9 @@ class ShardedTensor(DTensor):
             return follow(self._plain_copy(), self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with compat.no_torch_function():
+        with torch.no_grad(), compat.no_torch_function():
+            if threading.current_thread() is threading.main_thread() and _is_served(self):
+                return reads.unsharded(self, whole=True).to("cpu", copy=True).__reduce_ex__(protocol)
             twin = self._plain_copy()
             if not all(each.is_replicate() for each in twin.placements):
                 twin.__class__ = OneRanksShard
@@ -197,6 +200,11 @@ class ShardedTensor(DTensor):
         if isinstance(self, nn.Parameter):
             compat.pose_as_parameter(twin).requires_grad_(self.requires_grad)
         return twin
+
+
+def _is_served(tensor: ShardedTensor) -> bool:
+    owner = owner_of(origin_of(tensor))
+    return owner is not None and owner.serves_lone_ranks() and follows_weights(tensor)
 
 
 def _lend(weight: Weight, alias: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ this rank's part in its place, through the same views, and then that part is cop
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.params.gradients import check_write
 from fsdpc.runtime.params.weight import check_not_quantized
 from fsdpc.runtime.tensors import exchange, meshes, reads
-from fsdpc.runtime.tensors.ops import Op, tensors_among
+from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
 from fsdpc.runtime.tensors.owners import describe, origin_of, owner_of, weight_of
 from fsdpc.runtime.tensors.pieces import part_of, put_part
 from fsdpc.runtime.tensors.recipes import (
@@ -55,6 +56,10 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     plain = [each for each in tensors if _is_plain(each) and not compat.is_fused_step(op.name)]
     sharded = [target for target in targets if isinstance(target, DTensor)]
     on_shards = op.is_pointwise and len(sharded) == len(targets) and all(map(is_direct, targets))
+    if op.is_foreach and op.name == "copy_" and sharded and _is_served(sharded):
+        for pair in zip(*args[:2], strict=True):
+            write(op_of(Tensor.copy_), (Tensor.copy_, pair, {}), [pair[0]], list(pair))
+        return args[0]
     if op.is_foreach and len(targets) > 1 and (plain or not on_shards):
         for index, target in enumerate(targets):
             own = [each[index : index + 1] if _is_list(each) else each for each in args]
@@ -76,6 +81,7 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     for value in plain if has_values and not is_weight else ():
         if value.is_floating_point():
             exchange.check_same_on_all_ranks(value, root)
+    copied = _copied_weight(op, target, root) if has_values else None
     if not on_shards:
         result = _write_to_whole(op, call, target, root)
     else:
@@ -87,11 +93,22 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
             # It writes to many parameters and to their state, which are all sharded alike.
             args, kwargs = compat.tree_map_only(DTensor, compat.local, (args, kwargs))
             result = func(*args, **kwargs)
-    if has_values and (op.is_random or (plain and is_weight)):
+    is_lone = copied is not None and copied(plain[0] if plain else None)
+    if has_values and not is_lone and (op.is_random or (plain and is_weight)):
         exchange.match_replicas(root)
     # `.data` and foreach ops would leave no mark, and gathered copies must see one.
     torch.autograd.graph.increment_version([compat.local(each) for each in roots])
     return result
+
+
+def _copied_weight(op: Op, target: Tensor, root: Tensor) -> Callable[[Tensor | None], bool] | None:
+    """What to call after a copy over a whole weight, which one rank alone may be making."""
+    weight = weight_of(root)
+    if op.name != "copy_" or target.shape != root.shape or weight is None:
+        return None
+    if (owner := owner_of(weight)) is None or not owner.serves_lone_ranks():
+        return None
+    return functools.partial(owner.after_copy, weight, compat.local(root).detach().clone())
 
 
 def _check_not_requantized(op: Op, targets: Sequence[Tensor], tensors: list[Tensor]) -> None:
@@ -109,6 +126,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return not isinstance(tensor, DTensor) and bool(tensor.dim() or reads.wants_gradient([tensor]))
 
 
+def _is_served(targets: Sequence[Tensor]) -> bool:
+    owner = owner_of(weight_of(root_of(targets[0])))
+    return owner is not None and owner.serves_lone_ranks()
+
+
 def _is_list(value: Any) -> bool:
     return isinstance(value, (list, tuple))
 
@@ -124,6 +146,8 @@ def _prepare(op: str, target: Tensor, from_plain: bool) -> Any:
     elif (owner := owner_of(weight)) is not None:
         if from_plain:
             owner.before_write(weight)
+        if owner.serves_lone_ranks() and (op != "copy_" or target.shape != root.shape):
+            owner.count_edit()
         if weight.copy is not None and weight.copy.exposed is not None:
             owner.reshard(weight.group)  # an edit of the unsharded weight came first
     return root

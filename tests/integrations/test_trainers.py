@@ -182,7 +182,7 @@ def wrong_ways(folder):
         with pytest.raises(ValueError, match="'memory_budget'.*Give the option to torch.compile"):
             fsdpc.prepare(jobs.plain(folder, sharded()), {"memory_budget": "min"})
         half = init_device_mesh(DEVICE, (1, 2), mesh_dim_names=("dp", "tp"))["dp"]
-        with pytest.raises(ValueError, match="leaves out some ranks"):
+        with pytest.raises(ValueError, match="gives different data to"):
             fsdpc.prepare(jobs.plain(folder), {"mesh": half})
         for name, value in dict(fsdp=True, deepspeed="a.json", save_on_each_node=True).items():
             trainer = jobs.plain(folder)
@@ -200,8 +200,8 @@ def test_the_wrong_ways_get_the_right_line(ranks, tmp_path):
 
 
 def test_importing_fsdpc_imports_no_trainer():
-    extras = {"accelerate", "bitsandbytes", "lightning", "peft", "transformers", "trl"}
-    code = f"import fsdpc, sys; assert not {extras} & set(sys.modules)"
+    extras = {"accelerate", "bitsandbytes", "diffusers", "lightning", "peft", "transformers", "trl"}
+    code = f"import fsdpc.cli.main, sys; assert not {extras} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 

@@ -63,12 +63,18 @@ def test_a_layer_owns_the_layers_inside_it():
     assert cuts(models.Net(), ["Block", "Linear"]) == [*BLOCKS, "head"]
 
 
-def test_missing_names_give_one_warning():
+def test_a_class_may_list_modules_that_the_model_does_not_use():
     model = models.Net()
-    model._no_split_modules = ["Block", "TextBlock", "VisionBlock"]
+    for listed in (["Block", "TextBlock"], ["VisionBlock"]):
+        model._no_split_modules = listed
+        with warnings.catch_warnings(action="error"):
+            assert cuts(model) == BLOCKS
+
+
+def test_missing_names_in_the_option_give_one_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert cuts(model) == BLOCKS
+        assert cuts(models.Net(), ["Block", "TextBlock", "VisionBlock"]) == BLOCKS
     (message,) = [str(each.message) for each in caught]
     assert "skipped 'TextBlock', 'VisionBlock'" in message and "layers are 'Block'" in message
 

@@ -46,7 +46,7 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         size,
         rank,
     )
-    import fsdpc  # noqa: F401
+    from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 
     running = contextlib.nullcontext
     if platform == "sim":
@@ -63,10 +63,21 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         except BaseException:
             pipe.send((False, traceback.format_exc(), 0))
         torch.compiler.reset()
+        for coordinator in (each for known in COORDINATORS.values() for each in known.values()):
+            # A model that outlives its test would make later plans leave room for it.
+            if os.environ.get("LEFT") and (
+                coordinator.at_loss or coordinator.no_grad_peaks
+            ):  # DEBUG
+                gc.collect()  # DEBUG
+                if coordinator.at_loss or coordinator.no_grad_peaks:
+                    print(function, file=open("/tmp/left.log", "a"))  # DEBUG
+            coordinator.at_loss.clear()
+            coordinator.no_grad_peaks.clear()
         gc.collect()
         if freeze:
             gc.freeze()
-    dist.destroy_process_group()
+    if dist.is_initialized():  # a script under test may have ended it
+        dist.destroy_process_group()
 
 
 class Ranks:

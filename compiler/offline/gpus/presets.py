@@ -19,6 +19,7 @@ from dataclasses import replace
 
 from fsdpc.compiler.offline.gpus.device import CUDNN, FLASH2, TRITON, Device
 from fsdpc.compiler.offline.gpus.links import MESH, NVLINK, PCIE, Links
+from fsdpc.runtime.profiling.peaks import PEAK_TFLOPS
 
 # TFLOP/s, fitted by `python -m benchmarks.published --fit`: a large product among a step's other
 # kernels, and the Triton attention of the runs that it fits.
@@ -101,11 +102,8 @@ _MI300X = _card(
     {FLASH2: (346 * SUSTAINED * 616 / 786, 317 * SUSTAINED * 616 / 786)},  # an H100's share
     *(Links(MESH, 336e9, network_of(3200)), 304, 750),
 )
-# The makers' TFLOP/s, which utilisation is a share of. The RTX 4090's is with float32 sums.
-_PEAKS = {"a100": 312, "a100-40gb": 312, "h100": 989, "h100-pcie": 756, "h200": 989}
-_PEAKS |= {"b200": 2250, "l40s": 362, "rtx4090": 165, "mi300x": 1307}
 PRESETS = {
-    each.name: replace(each, peak_flops=_PEAKS[each.name] * 1e12)
+    each.name: replace(each, peak_flops=PEAK_TFLOPS[each.name] * 1e12)
     for each in (
         _A100,
         _scaled(_A100, "a100-40gb", 40_536, 1.555),

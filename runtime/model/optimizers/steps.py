@@ -35,6 +35,11 @@ class _Seen:
 watch_steps = functools.cache(_Seen)
 
 
+def has_sharded() -> bool:
+    """Whether this process has ever sharded a model, which starts the watching."""
+    return watch_steps.cache_info().currsize > 0
+
+
 def find_live() -> list[Optimizer]:
     """Finds all live optimizers through the garbage collector, since torch keeps no list."""
     kinds: set[type] = set()

@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.sharding.unread import Unread
 from fsdpc.runtime.params.layouts.four_bit import four_bit_problem, is_four_bit
 from fsdpc.runtime.params.layouts.hooked import has_hooks
 from fsdpc.runtime.params.layouts.partitioned import largest_part
@@ -90,7 +91,7 @@ def _problem(param: Tensor) -> str | None:
     if has_hooks(param):
         return None
     values = compat.local(param) if type(param) is DTensor else param
-    if type(values) not in (nn.Parameter, Tensor):
+    if type(values) not in (nn.Parameter, Tensor) and not isinstance(values, Unread):
         return (
             f"is a {type(values).__name__}, whose behaviour a shard would lose. "
             "Make it a plain nn.Parameter, or a buffer if it is frozen"

@@ -22,6 +22,7 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.model import parameter
 from fsdpc.runtime.model.sharding.cuts import Cut
 from fsdpc.runtime.model.sharding.layouts import Layouts
+from fsdpc.runtime.model.sharding.unread import READER, Reader, Unread, unread_everywhere
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.units import slots_of
 from fsdpc.runtime.params.group import Group
@@ -82,8 +83,12 @@ def shard_parameters(
     replaced, layouts = [], Layouts(group, model_state.peers)
     chosen = list(cuts.items())[::-1]
     cuts.clear()
+    unread = unread_everywhere(model_state.coordinator, [old for old, _ in chosen])
     while chosen:
         old, cut = chosen.pop()
+        if isinstance(old, Unread) and len(chosen) in unread:
+            old.leave_reader()
+        read = vars(old).pop(READER, None)
         is_cast = id((places := slots.pop(id(old)))[0][0]) not in with_statistics
         is_cast &= id(old) not in strict
         layout, module = layouts.layout(cut, old), modules[id(places[0][0])]
@@ -93,7 +98,7 @@ def shard_parameters(
             weight.module = module
         for table, _ in places if is_four_bit(old) else ():
             prepare_module(modules[id(table)], old)
-        model_state.add_weight(weight, _shard(old, weight, model_state.peers))
+        model_state.add_weight(weight, _shard(old, weight, model_state.peers, read))
         compat.copy_gradient_hooks(old, weight.param)
         own = vars(compat.local(weight.param))  # such as a subclass's inner tensors
         vars(weight.param).update(item for item in vars(old).items() if item[0] not in own)
@@ -123,7 +128,7 @@ def _kept_in_fp32(model: nn.Module) -> set[int]:
     }
 
 
-def _shard(old: Tensor, weight: Weight, peers: Peers) -> DTensor:
+def _shard(old: Tensor, weight: Weight, peers: Peers, read: Reader | None) -> DTensor:
     values = compat.arrived(compat.local(old)) if isinstance(old, DTensor) else old
     layout, home = weight.layout, values.device if values.is_meta else weight.home
     if isinstance(layout, FourBitLayout):
@@ -133,6 +138,9 @@ def _shard(old: Tensor, weight: Weight, peers: Peers) -> DTensor:
         _fill_from_first_rank(compat.plain_parts(values), weight.comms, peers)
         with compat.as_subclass_code():
             shard = layout.own_copy(values.detach()).to(home)
+    elif read is not None:
+        shard = torch.empty(layout.cut(values.detach()).shape, dtype=old.dtype, device=weight.home)
+        read(layout.wrap(shard))
     else:
         part = layout.cut(_from_first_rank(values, weight.comms, peers))
         shard = part.to(home, memory_format=torch.contiguous_format, copy=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch.distributed as dist
@@ -11,43 +12,59 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model import lone
+from fsdpc.runtime.model.units import slots_of
 from fsdpc.runtime.tensors.owners import owner_of, weight_of
 
-# Whether each library's `save_pretrained` gathers DTensors. A script's own is left alone.
-_GATHERS = {"peft": True, "transformers": False, "diffusers": False, "huggingface_hub": False}
+# Whether each library's method gathers DTensors. A script's own is left alone.
+_SAVERS = {
+    "save_pretrained": {
+        "peft": True,
+        "transformers": False,
+        "diffusers": False,
+        "huggingface_hub": False,
+    },
+    "save_torch_weights": {"sentence_transformers": False},
+}
 
 
 def guard(model: nn.Module) -> None:
-    for module in model.modules():
-        method: Any = getattr(type(module), "save_pretrained", None)
-        if _library(method) in _GATHERS:
-            checked = functools.partial(_checked_save, module)
-            vars(module).setdefault("save_pretrained", functools.update_wrapper(checked, method))
+    for module, (name, libraries) in itertools.product(model.modules(), _SAVERS.items()):
+        method: Any = getattr(type(module), name, None)
+        if _library(method) in libraries:
+            checked = functools.partial(_checked_save, module, name)
+            vars(module).setdefault(name, functools.update_wrapper(checked, method))
     if not compat.has_load_hook(model, _check_own_shards):
         model.register_load_state_dict_pre_hook(_check_own_shards)
 
 
 def unguard(copy: nn.Module) -> None:
     """Removes a shallow copy's `save_pretrained` guard, which would save the original model."""
-    vars(copy).pop("save_pretrained", None)
+    for name in _SAVERS:
+        vars(copy).pop(name, None)
 
 
 def _library(method: Any) -> str:
     return str(getattr(method, "__module__", "")).partition(".")[0]
 
 
-def _checked_save(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    method = type(module).save_pretrained
+def _checked_save(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    method = getattr(type(module), name)
     given = inspect.signature(method).bind(module, *args, **kwargs).arguments | kwargs
     if (state := given.get("state_dict")) is None:
         state = module.state_dict()
     is_sharded = any(isinstance(each, DTensor) for each in state.values())
-    if is_sharded and _GATHERS[_library(method)]:
+    weights = filter(None, map(weight_of, module.parameters()))
+    owner: Any = next(filter(None, map(owner_of, weights)), None)
+    is_served = owner is not None and owner.serves_lone_ranks()
+    if is_sharded and _SAVERS[name][_library(method)]:
         # The ranks agree first, so a lone caller is noticed and its gathers pair with nothing else.
-        weights = filter(None, map(weight_of, module.parameters()))
-        owner: Any = next(filter(None, map(owner_of, weights)), None)
-        if owner is not None:
+        if owner is not None and not is_served:
             owner.coordinator.share("save_pretrained, which needs every rank")
+    elif is_sharded and is_served and not given.get("distributed_checkpoint"):
+        folder = str(list(given.values())[1])
+        with lone.first_of_all(owner.coordinator, f"saving into {folder}") as is_first:
+            return _save_whole(module, method, args, kwargs) if is_first else None
     elif is_sharded and not given.get("distributed_checkpoint"):
         raise RuntimeError(
             f"This {type(module).__name__} is sharded, and its own save_pretrained cannot write "
@@ -55,6 +72,22 @@ def _checked_save(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             "fsdpc.prepare(trainer) before a trainer saves."
         )
     return method(module, *args, **kwargs)
+
+
+def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For the call, the module has whole parameters on this rank's host."""
+    slots = [(table, name, table[name]) for table, name in slots_of(list(module.modules()))]
+    whole = lone.on_host({id(param): param for *_, param in slots})
+    if kwargs.get("state_dict") is not None:
+        kwargs = kwargs | {"state_dict": lone.on_host(kwargs["state_dict"])}
+    params = {key: nn.Parameter(each, requires_grad=False) for key, each in whole.items()}
+    try:
+        for table, name, param in slots:
+            table[name] = params[id(param)]
+        return method(module, *args, **kwargs)
+    finally:
+        for table, name, param in slots:
+            table[name] = param
 
 
 def _check_own_shards(module: nn.Module, state: dict[str, Any], *_: Any) -> None:

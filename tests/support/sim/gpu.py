@@ -86,7 +86,8 @@ class Gpu:
         return self.memory.capacity - self.memory.reserved, self.memory.capacity
 
     def memory_stats_as_nested_dict(self, device=None):
-        return {"num_alloc_retries": self.memory.retries, "num_ooms": self.memory.failures}
+        counts = {"num_alloc_retries": self.memory.retries, "num_ooms": self.memory.failures}
+        return counts | {"allocated_bytes": {"all": {"peak": self.max_memory_allocated()}}}
 
 
 class SimulatedPlatform(CudaPlatform):

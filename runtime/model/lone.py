@@ -1,0 +1,166 @@
+"""Lets one rank alone read, copy over and save the weights, as a script written for DDP does.
+
+Note [Lone ranks]
+Under DDP every rank has the whole model, so scripts validate and save on the first rank alone. For
+a model that was given to `fsdpc.prepare`, the other ranks serve such a rank while they wait at
+their next agreement. A forward under `no_grad` goes on alone and requests each gather. Anything
+else is a service: a function that all ranks call, on the request of some.
+
+An average of the weights is swapped in with `copy_`, and out again. If not all ranks make such a
+copy, the others take their parts of it too, and remember their old shards until the next step.
+No other write can be followed, so the ranks count those, and a read fails if their counts differ.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdpc.runtime import compat
+from fsdpc.runtime.comm.channel import each_field, optional
+from fsdpc.runtime.execution.coordinator import SERVICES, Coordinator
+from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.tensors import exchange
+from fsdpc.runtime.tensors.pieces import part_of
+
+K = TypeVar("K")
+
+
+class _Local(threading.local):
+    serving = 0
+    offer: Any = None  # what this rank brings to the service that it has asked for
+
+
+_local = _Local()
+_before_copy: weakref.WeakKeyDictionary[Weight, Tensor] = weakref.WeakKeyDictionary()
+forget_copies = _before_copy.clear
+
+
+def is_serving() -> bool:
+    """True inside a service, which all ranks run together."""
+    return _local.serving > 0
+
+
+def service(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers `function(coordinator, *args)`. Returns `ask(coordinator, what, *args)`."""
+
+    def serve(*args: Any) -> Any:
+        _local.serving += 1
+        try:
+            # A rank that serves may be at the start of a call, in any mode.
+            with torch.inference_mode(False), torch.no_grad():
+                return function(*args)
+        finally:
+            _local.serving -= 1
+
+    SERVICES[name := function.__name__] = serve
+    return lambda coordinator, what, *args: coordinator.ask(what, name, *args)
+
+
+@contextlib.contextmanager
+def _offering(key: object, value: Any) -> Iterator[None]:
+    _local.offer = key, value
+    try:
+        yield
+    finally:
+        _local.offer = None
+
+
+def _offered(key: object) -> Any:
+    return _local.offer[1] if _local.offer and _local.offer[0] == key else None
+
+
+@service
+def _whole(coordinator: Coordinator[Any], number: int) -> Tensor:
+    with compat.no_torch_function():
+        return compat.arrived(exchange.whole_of(coordinator.weights[number].param))
+
+
+def read_exact(coordinator: Coordinator[Any], weight: Weight) -> Tensor:
+    if is_serving():
+        return SERVICES["_whole"](coordinator, weight.id)
+    return _whole(coordinator, f"a read of {weight.name}", weight.id)
+
+
+def on_host(tensors: Mapping[K, Any]) -> dict[K, Any]:
+    """Sharded tensors whole, one at a time, and all else as it is."""
+    with torch.no_grad():
+        # A copy, since a gathered tensor may be a view of a padded one.
+        return {
+            key: each.full_tensor().to("cpu", copy=True) if isinstance(each, DTensor) else each
+            for key, each in tensors.items()
+        }
+
+
+@service
+def _count_askers(coordinator: Coordinator[Any], what: str) -> int:
+    return coordinator.peers.channel.reduce(int(bool(_offered(what))), operator.add)
+
+
+@contextlib.contextmanager
+def first_of_all(coordinator: Coordinator[Any], what: str) -> Iterator[bool]:
+    """Yields whether to do `what`. If all ranks come here, the first does it and the rest serve."""
+    with _offering(what, True):
+        are_all = _count_askers(coordinator, what, what) == len(coordinator.peers.ranks)
+    try:
+        yield not are_all or coordinator.peers.channel.rank == 0
+    finally:
+        if are_all:
+            coordinator.share(what)
+
+
+_WHOLE, _UNDONE, _OTHER = range(3)  # what a rank has copied over its shard
+
+
+@service
+def _follow_copy(coordinator: Coordinator[Any], number: int) -> int | None:
+    """Returns the kind of a copy that only some ranks made, or None if all did."""
+    weight, peers, offer = coordinator.weights[number], coordinator.peers, _offered(number)
+    shard = compat.local(weight.param).detach()
+    before, whole = offer or (shard, None)
+    old = _before_copy.get(weight)
+    kind = _WHOLE if whole is not None else _OTHER
+    own = [dist.get_rank(), kind] if offer else None
+    count, first = peers.channel.reduce([int(bool(offer)), own], _MERGE)
+    if count == len(peers.ranks):
+        return None
+    coordinator.copies.drop([weight])
+    if first[1] == _WHOLE:
+        _before_copy.setdefault(weight, before.to("cpu", copy=True))
+        sent = torch.empty(weight.param.shape, dtype=shard.dtype, device=peers.device)
+        if whole is not None:
+            sent.copy_(whole)
+        dist.broadcast(sent.view(-1).view(torch.uint8), first[0], peers.group)
+        shard.copy_(part_of(sent, weight.param.device_mesh, weight.param.placements))
+        return _WHOLE
+    is_old = old is not None and (not offer or torch.equal(shard.cpu(), old))
+    if peers.channel.reduce(is_old, min):
+        shard.copy_(_before_copy.pop(weight))
+        return _UNDONE
+    shard.copy_(before)
+    return _OTHER
+
+
+_MERGE = each_field(operator.add, optional(min))
+
+
+def after_copy(
+    coordinator: Coordinator[Any], weight: Weight, before: Tensor, whole: Tensor | None
+) -> bool:
+    with _offering(weight.id, (before, whole)), compat.no_torch_function():
+        kind = _follow_copy(coordinator, f"a copy over {weight.name}", weight.id)
+    if kind == _OTHER:
+        raise RuntimeError(
+            f"Only some ranks copied a sharded tensor over the parameter {weight.name}, so it "
+            "would be a mix of old and new shards. It is unchanged. Run that line on every rank."
+        )
+    return kind is not None

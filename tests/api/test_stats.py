@@ -1,0 +1,117 @@
+"""`fsdpc.stats` against a stopwatch outside. Sleeps set the times, whatever the CPU."""
+
+import math
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fsdpc
+from fsdpc.compiler.inspect import stats as module
+from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.profiling.usage import WINDOW
+from tests.support import models, sim
+from tests.support.oracle import shard
+
+ROWS, LENGTH = 3, 8
+
+
+def train(model, backward, steps, before=lambda: None, optimizers=1):
+    """Returns the time at which each optimizer step began."""
+    params = [each for each in model.parameters() if each.requires_grad]
+    all_of = [torch.optim.AdamW(params[at::optimizers]) for at in range(optimizers)]
+    times = []
+    for step in range(steps):
+        before()
+        backward(step)
+        times.append(time.perf_counter())
+        for each in all_of:
+            each.step()
+            each.zero_grad()
+    return times
+
+
+def language_loss(model, seed):
+    ids = models.tokens(seed, ROWS, LENGTH)
+    return model(input_ids=ids, labels=ids).loss
+
+
+def with_a_slow_loader(slow, microbatches, optimizers):
+    model = shard(models.llama(2)[0])
+    assert fsdpc.stats(model).as_dict() == {"fsdpc/plan_is_final": 0}
+    assert "No step" in str(fsdpc.stats(model))
+    step = fsdpc.forward_backward(model, language_loss)
+
+    def backward(seed):
+        if microbatches == 1:
+            return language_loss(model, seed).backward()
+        step(range(microbatches))
+
+    def load():
+        time.sleep(0.3 * (dist.get_rank() == slow))
+
+    with torch.compiler.set_stance("force_eager"):
+        times = train(model, backward, 12, load, optimizers)
+    if dist.get_rank() == 0:  # one rank alone may ask
+        with mock.patch.object(module, "_product_rate", lambda *_: 1e9):
+            found = fsdpc.stats(model)
+        # The ranks have not shared the last step yet.
+        return found, (times[-2] - times[-2 - found.steps]) / found.steps, model.config
+
+
+@pytest.mark.parametrize(
+    ("size", "slow", "microbatches", "optimizers"), [(2, 1, 1, 2), (3, 0, 2, 1)]
+)
+def test_times_tokens_and_the_rank_that_sleeps(ranks, size, slow, microbatches, optimizers):
+    found, seconds, config = ranks(size).run(with_a_slow_loader, slow, microbatches, optimizers)[0]
+    assert 1 <= found.steps <= WINDOW and found.plan_is_final and found.slowest_rank == slow
+    assert found.step_seconds == pytest.approx(seconds, rel=0.05)
+    tokens = size * microbatches * ROWS * LENGTH
+    assert found.tokens_per_second * found.step_seconds == pytest.approx(tokens)
+    assert 0 < found.slowest_rank_lag_seconds < found.step_seconds
+    assert 0 <= found.exposed_seconds < found.step_seconds - 0.29
+    assert found.peak_bytes > 0 and found.budget_bytes > 0
+    linear = [m for m in models.llama(2)[0].modules() if isinstance(m, nn.Linear)]
+    flops = 6 * sum(each.weight.numel() for each in linear) + 12 * 2 * config.hidden_size * LENGTH
+    assert found.mfu == pytest.approx(flops * found.tokens_per_second / size / 1e9)
+    assert f"slowest rank           {slow}, by" in str(found)
+
+
+def on_a_gpu():
+    model = shard(models.Net(), memory_budget="1GiB")
+    backward = lambda seed: models.square_loss(model, seed).backward()  # noqa: E731
+    train(model, backward, 10)
+    sim.gpu.synchronize()
+    with sim.steady_step():  # fails at a wait of the host's
+        for _ in range(10):
+            train(model, backward, 1)
+            found = fsdpc.stats(model)
+    usage = model_state_for(model).measurements.usage
+    return found, usage.exposed, sim.gpu.max_memory_allocated()
+
+
+def test_the_host_never_waits_for_them(ranks):
+    for found, exposed, peak in ranks(2, "sim").run(on_a_gpu):
+        assert found.steps and found.step_seconds > 0 and exposed > 0
+        assert 0 < found.peak_bytes <= peak and found.budget_bytes == 1 << 30
+        assert math.isnan(found.mfu) and "fsdpc/mfu" not in found.as_dict()  # an unknown card
+
+
+def with_convolutions():
+    model = shard(nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1)))
+    train(model, lambda _: model(torch.ones(5, 1, 4, 4)).sum().backward(), 3)
+    return fsdpc.stats(model)
+
+
+def test_an_image_is_one_token_and_its_flops_are_not_guessed(ranks):
+    found = ranks(2).run(with_convolutions)[0]
+    assert found.tokens_per_second * found.step_seconds == pytest.approx(10)
+    assert math.isnan(found.mfu) and not found.plan_is_final
+
+
+def test_a_plain_model_is_refused():
+    with pytest.raises(TypeError, match="fsdpc.stats needs a model that fsdpc has sharded"):
+        fsdpc.stats(nn.Linear(2, 2))
