@@ -1,5 +1,6 @@
 """Trains a small Llama on two ranks, with no download: python examples/demo.py"""
 
+import logging
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ TEXT = b"Each rank keeps one shard of every weight, and gathers a layer just bef
 
 
 def launch() -> int:
-    simulated = os.environ.get("FSDPC_TEST_DEVICE") == "sim"  # see docs/testing.md
+    simulated = os.environ.get("FSDPC_TEST_DEVICE") == "sim"  # see docs/internals/testing.md
     on_gpus = torch.cuda.device_count() >= 2 and not simulated
     print(f"Starting 2 ranks on {'GPUs' if on_gpus else 'the CPU'}.", flush=True)
     env = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 2) // 2, 1)), **os.environ}
@@ -32,6 +33,9 @@ def held_megabytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> 
 
 
 def train() -> None:
+    # transformers imports torchao if it is there, which warns of kernels that the demo never uses.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     from transformers import LlamaConfig, LlamaForCausalLM
 
     import fsdpc
@@ -70,7 +74,7 @@ def train() -> None:
                 f"state per rank {' and '.join(ranks)} MB (unsharded {unsharded:.1f})",
                 flush=True,
             )
-    say(f"\n{fsdpc.explain(model)}")
+    say(f"\n{fsdpc.explain(model)}\n\n{fsdpc.stats(model)}")
 
 
 if __name__ == "__main__":

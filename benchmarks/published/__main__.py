@@ -1,4 +1,4 @@
-"""Prints the errors of `fsdpc plan` on published runs, as docs/forecast.md has them."""
+"""Prints the errors of `fsdpc plan` on published runs, for docs/internals/forecast-model.md."""
 
 from __future__ import annotations
 

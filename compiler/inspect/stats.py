@@ -104,9 +104,12 @@ def _flops(state: ModelState) -> tuple[float, float]:
     per_token, config = 0.0, getattr(state.model, "config", None)
     if getattr(config, "is_encoder_decoder", False):
         return math.nan, math.nan
-    width = getattr(config, "hidden_size", 0)
-    heads, layers = (getattr(config, f"num_{k}", 0) for k in ("attention_heads", "hidden_layers"))
-    per_pair = 12.0 * layers * (heads * (getattr(config, "head_dim", None) or 0) or width)
+    names = ("hidden_size", "num_attention_heads", "num_hidden_layers", "head_dim")
+    width, heads, layers, head, experts = (
+        found if isinstance(found := getattr(config, name, 0), int) else 0
+        for name in (*names, "num_experts_per_tok")
+    )
+    per_pair = 12.0 * layers * (heads * head or width)
     for module in (each for each in state.model.modules() if not isinstance(each, _LOOKUPS)):
         if isinstance(module, _CONVOLUTIONS):
             return math.nan, math.nan
@@ -114,7 +117,7 @@ def _flops(state: ModelState) -> tuple[float, float]:
             per_pair += 12 * module.embed_dim
         for weight in filter(None, map(weight_of, module.parameters(recurse=False))):
             *stack, rows, columns = (0, 0, *weight.param.shape)[-max(weight.param.dim(), 2) :]
-            used = getattr(config, "num_experts_per_tok", math.prod(stack)) if stack else 1
+            used = (experts or math.prod(stack)) if stack else 1
             per_token += (6 if weight.trainable else 4) * used * rows * columns
     return per_token, per_pair
 

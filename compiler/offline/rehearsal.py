@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -126,6 +127,7 @@ class _KeepTrace(StepCompiler):
 
     def plan(self, trace: Trace, *_: Any, **__: Any) -> Any:
         self.trace = trace
+        return SimpleNamespace(fits=lambda: True)  # the forecast's own planner decides on tiles
 
 
 def rehearse(

@@ -41,42 +41,52 @@ class FileStore:
         self.describe, self.is_first_rank = describe, is_first_rank
         self.path: Path | None = None
         self.last_run: dict[str, dict[str, Any]] = {}
-        self.tables: dict[str, dict[str, Any]] = {}
+        self.tables: dict[str, dict[str, Any]] = {}  # this run's
 
     def read(self) -> Any:
         if not self.is_first_rank or (folder := cache_folder()) is None:
             return None
         self.path = folder / (digest(self.describe())[:32] + _SUFFIX)
-        try:  # zlib's checksum finds damage
-            name, entry = json.loads(zlib.decompress(self.path.read_bytes()))
-        except (OSError, ValueError, TypeError, zlib.error):
-            return None
-        return entry if name == self.path.name else None
+        return _entry_in(self.path)
 
     def adopt(self, entry: Any) -> None:
         self.last_run = entry or {}
-        self.tables = {name: dict(table) for name, table in self.last_run.items()}
 
     def get(self, table: str, key: str) -> Any:
         return self.last_run.get(table, {}).get(key)
 
     def put(self, table: str, key: str, value: Any) -> None:
         if self.path is not None:
-            (values := self.tables.setdefault(table, {})).pop(key, None)
-            self.tables[table] = dict([*values.items(), (key, value)][-_MOST_VALUES:])
+            self.tables[table] = _joined(self.tables.get(table, {}), {key: value})
 
     def write(self) -> None:
         """A folder that is full or read-only costs only the next start's time."""
         if (path := self.path) is None:
             return
+        # A reference model has the same file as the model that it is a copy of.
+        old = _entry_in(path) or {}
+        tables = old | {name: _joined(old.get(name, {}), new) for name, new in self.tables.items()}
         draft = path.with_name(f"{uuid.uuid4().hex}{_SUFFIX}")
         with contextlib.suppress(OSError):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            draft.write_bytes(zlib.compress(json.dumps([path.name, self.tables]).encode(), 1))
+            draft.write_bytes(zlib.compress(json.dumps([path.name, tables]).encode(), 1))
             draft.replace(path)
             files = sorted(path.parent.glob("[0-9a-f]" * 32 + _SUFFIX), key=os.path.getmtime)
             for old in files[:-_MOST_JOBS]:
                 old.unlink()
+
+
+def _entry_in(path: Path) -> Any:
+    try:  # zlib's checksum finds damage
+        name, entry = json.loads(zlib.decompress(path.read_bytes()))
+    except (OSError, ValueError, TypeError, zlib.error):
+        return None
+    return entry if name == path.name else None
+
+
+def _joined(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    kept = [item for item in old.items() if item[0] not in new]
+    return dict([*kept, *new.items()][-_MOST_VALUES:])
 
 
 def digest(value: Any) -> str:
@@ -87,7 +97,8 @@ def describe_job(model_state: ModelState) -> Any:
     """The code, the model and the machine. Host names are left out: a requeued job gets others."""
     model, platform = model_state.model, model_state.peers.platform
     kinds = {base for module in model.modules() for base in type(module).__mro__}
-    files = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in kinds}
+    modules = {"__main__", *(kind.__module__ for kind in kinds)}  # the script may hold the loss
+    files = {getattr(sys.modules.get(name), "__file__", None) for name in modules}
     configs = {id(each): each for m in model.modules() if (each := vars(m).get("config"))}
     return (
         _own_code(),

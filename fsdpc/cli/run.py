@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from fsdpc.cli.errors import CommandError
 from fsdpc.compiler.options import Options
 from fsdpc.integrations.launch import Launch
+from fsdpc.runtime.model import lone
 from fsdpc.runtime.model.optimizers import steps
 from fsdpc.runtime.model.sharding import ranks
 
@@ -114,4 +115,4 @@ def _serve_lone_ranks() -> None:
         ranks.COORDINATORS.get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
     ):
         if each.failure is None:
-            each.share("waiting for every rank")
+            each.share(lone.WAITING)

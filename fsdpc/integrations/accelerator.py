@@ -7,6 +7,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -121,6 +122,33 @@ class ShardingAccelerator(Accelerator):
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         return loaders.serving(super().prepare_data_loader(*args, **kwargs), self._serve)
 
+    def skip_first_batches(self, *args: Any, **kwargs: Any) -> Any:
+        return loaders.serving(super().skip_first_batches(*args, **kwargs), self._serve)
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        """A trainer's ranks wait here for the slowest loader, which `fsdpc.stats` then sees."""
+        self._serve()
+        return super().gather(*args, **kwargs)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._serve()
+        return super().reduce(*args, **kwargs)
+
+    def main_process_first(self) -> AbstractContextManager[None]:
+        return self._first(super().main_process_first(), self.is_main_process)
+
+    def local_main_process_first(self) -> AbstractContextManager[None]:
+        return self._first(super().local_main_process_first(), self.is_local_main_process)
+
+    @contextlib.contextmanager
+    def _first(self, stock: AbstractContextManager[None], is_first: bool) -> Iterator[None]:
+        if not is_first:
+            self._serve()
+        with stock:
+            yield
+            if is_first:
+                self._serve()
+
     def wait_for_everyone(self) -> None:
         self._serve()
         super().wait_for_everyone()
@@ -136,7 +164,7 @@ class ShardingAccelerator(Accelerator):
         """Comes before Accelerate's own waits for other ranks. See Note [Lone ranks]."""
         for state in self._sharded()[:1]:
             if state.serves_lone_ranks():
-                state.coordinator.share("waiting for every rank")
+                state.coordinator.share(lone.WAITING)
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """The first model that has trained gets its measurements logged beside a loss."""
@@ -178,7 +206,9 @@ class ShardingAccelerator(Accelerator):
             folder = super().save_state(*args, **kwargs)
         if sharded := self._sharded():
             first = sharded[0]
-            _save_shards(first.coordinator, "save_state", first.id, str(folder), is_hooked)
+            _save_shards(
+                first.coordinator, "save_state", first.id, str(folder), is_hooked, in_turn=True
+            )
         else:
             self.save_shards(Path(folder), is_hooked)
         return folder

@@ -14,31 +14,16 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from fsdpc.integrations import internals
-from fsdpc.runtime.model.interceptor import model_state_for, require_model_state
+from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.accumulate import run_microbatches
 from fsdpc.runtime.model.loop.balance import balance
 from fsdpc.runtime.model.state import ModelState
-from fsdpc.runtime.profiling.usage import Usage
 
 # Their `training_step` reads no gradient, and runs one forward pass with its backward.
 _KNOWN_STEPS = ("transformers", "trl")
 # The collectives in their `compute_loss` only gather metrics.
 _LOGGING_LOSSES = ("SFTTrainer.", "DPOTrainer.", "RewardTrainer.")
 _NAME = "a trainer's step"
-
-
-class _OwnWork:
-    """An iterator whose time counts as this rank's own. See Note [Usage]."""
-
-    def __init__(self, inner: Any, usage: Usage) -> None:
-        self.inner, self.usage = inner, usage
-
-    def __iter__(self) -> _OwnWork:
-        return self
-
-    def __next__(self) -> Any:
-        with self.usage.counted_as(waiting=False):
-            return next(self.inner)
 
 
 class StepLoop:
@@ -55,11 +40,8 @@ class StepLoop:
             self.training_step,
         )
 
-    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        """The ranks wait here for the slowest loader, when they add up their tokens."""
-        usage = require_model_state(self.trainer.model, "train").measurements.usage
-        with usage.counted_as(waiting=True):
-            drawn = self.draw(_OwnWork(epoch_iterator, usage), *args, **kwargs)
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        drawn = self.draw(*args, **kwargs)
         self.batches, self.losses = list(drawn[0]), deque()
         return drawn
 

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from fsdpc.integrations import internals
 from fsdpc.pretrained import shards
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.sharding.unread import READER
 from fsdpc.runtime.model.units import slots_of
 from fsdpc.runtime.tensors.pieces import part_of
+from fsdpc.runtime.tensors.unread import READER
 
 _DATA_AXES = ("dp_replicate", "fsdp", "efsdp")  # of transformers' meshes
 _REFUSED = {"cp_size": "context", "sp_size": "sequence", "pp_size": "pipeline"}

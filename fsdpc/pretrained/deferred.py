@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.compat.nested import tensors_in
-from fsdpc.runtime.model.sharding.unread import READER, Unread
+from fsdpc.runtime.tensors.unread import READER, Unread
 
 # Fills a tensor, with values that have been cast to each of some dtypes in turn.
 Fill = Callable[[Tensor, Sequence[torch.dtype]], None]
@@ -80,14 +80,18 @@ class Deferred(Unread):
     def is_unread(self) -> bool:
         return self.source.value is None
 
-    def read_whole(self) -> None:
-        source = self.source
+    def read_once(self) -> Tensor:
+        if (source := self.source).value is not None:
+            return source.value
         with torch.inference_mode(False), torch.no_grad(), compat.no_torch_function():
-            if source.value is None:
-                value = torch.empty(self.shape, dtype=self.dtype, device=source.device)
-                source.fill(value, source.dtypes)
-                source.value = value
-            self.become(source.value)
+            value = torch.empty(self.shape, dtype=self.dtype, device=source.device)
+            source.fill(value, source.dtypes)
+        return value
+
+    def read_whole(self) -> None:
+        self.source.value = self.read_once()
+        with torch.inference_mode(False):
+            self.become(self.source.value)
 
     def leave_reader(self) -> None:
         fill, dtypes = self.source.fill, self.source.dtypes

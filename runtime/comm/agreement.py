@@ -25,6 +25,7 @@ from fsdpc.runtime.comm.errors import PeerFailed, RanksDisagree
 
 OPEN, CLOSE, REQUEST = "start", "finish", "request"
 MAY_GO_ALONE = "may_go_alone"  # a key of a subject; see Note [Lone ranks]
+IN_TURN = "in_turn"  # likewise: the request writes, so a lower rank's work ends before it begins
 Subject = dict[str, Any]
 
 
@@ -61,14 +62,17 @@ def agree(channel: Channel, post: Post, serve: Callable[[list[Subject]], list[An
             return serve([post.subject])[0] if post.kind == REQUEST else Agreed(detail)
         tally = [(Post(*each), ranks) for each, ranks in _awaited(post, channel.tally, post[:3])]
         requests = [each.subject for each, _ in tally if each.kind == REQUEST]
+        if any(each.get(IN_TURN) for each in requests):
+            busy = (p for p, _ in tally if p.kind == REQUEST or _may_go_alone(p))
+            requests = [lowest.subject] if (lowest := next(busy)).kind == REQUEST else []
         if requests:
             distinct = [each for i, each in enumerate(requests) if each not in requests[:i]]
             answers = serve(distinct)
-            if post.kind == REQUEST:
+            if post.kind == REQUEST and post.subject in distinct:
                 return answers[distinct.index(post.subject)]
             continue
-        if any(each.kind == OPEN and each.subject.get(MAY_GO_ALONE) for each, _ in tally):
-            if post.kind == OPEN and post.subject.get(MAY_GO_ALONE):
+        if any(_may_go_alone(each) for each, _ in tally):
+            if _may_go_alone(post):
                 return None
             continue
         depths = [each.depth for each, _ in tally if each.kind == OPEN]
@@ -76,6 +80,10 @@ def agree(channel: Channel, post: Post, serve: Callable[[list[Subject]], list[An
             raise RanksDisagree(_difference(tally))
         if post.kind == OPEN:
             return None
+
+
+def _may_go_alone(post: Post) -> bool:
+    return post.kind == OPEN and MAY_GO_ALONE in post.subject
 
 
 def _awaited(post: Post, exchange: Callable[..., Any], *args: Any) -> Any:

@@ -49,8 +49,9 @@ On an accelerator that was given to `fsdpc.prepare` (fsdpc/integrations/accelera
     `prepare_optimizer`, because offloaded state must stay on the host.
     `no_sync`, `backward` and `unscale_gradients`, so that the plan decides when to reduce.
     `get_state_dict`, `save_state` and `load_state`, because each rank has only its shards.
-    `wait_for_everyone`, `end_training`, `prepare_data_loader` and the `__iter__` of Accelerate's
-    loaders, so that a waiting rank serves one that saves or validates alone.
+    `wait_for_everyone`, `end_training`, `gather`, `reduce`, `main_process_first`,
+    `local_main_process_first`, `prepare_data_loader`, `skip_first_batches` and the `__iter__` of
+    Accelerate's loaders, so that a waiting rank serves one that works alone.
     safetensors' `_flatten_as_ptr`, so that such a rank writes whole tensors.
     `log`, to add the measurements.
 On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulation.py)

@@ -14,8 +14,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from fsdpc.runtime import compat
 from fsdpc.runtime.comm import agreement
-from fsdpc.runtime.comm.agreement import OPEN, REQUEST, Agreed, Post, Subject
+from fsdpc.runtime.comm.agreement import IN_TURN, OPEN, REQUEST, Agreed, Post, Subject
 from fsdpc.runtime.comm.backlog import Backlog
 from fsdpc.runtime.comm.ballots import Ballots
 from fsdpc.runtime.comm.channel import Merge, each_field, first, if_equal
@@ -204,12 +205,18 @@ class Coordinator(Generic[P]):
         is_between_steps = not any(scope.joint for scope in self.scopes)
         return self.agree(REQUEST, subject | {"is_between_steps": is_between_steps})
 
-    def ask(self, what: str, service: str, *args: Any) -> Any:
+    def ask(self, what: str, service: str, *args: Any, in_turn: bool) -> Any:
         """Has all ranks call `SERVICES[service](self, *args)`, and returns this rank's result.
 
         It is for the time between steps. `args` are JSON. See Note [Lone ranks].
         """
-        subject = {"what": what, "op": service, "args": args, "is_between_steps": True}
+        subject = {
+            "what": what,
+            "op": service,
+            "args": args,
+            "is_between_steps": True,
+            IN_TURN: in_turn,
+        }
         return self.agree(REQUEST, json.loads(json.dumps(subject)))
 
     def _serve(self, requests: list[Subject]) -> list[Any]:
@@ -239,13 +246,15 @@ class Coordinator(Generic[P]):
         between = [each for each in requests if each["is_between_steps"]]
         if not between:
             return
-        own = [self.steps.digest(), self.steps.edits]
+        wanted = (self.weights[number] for each in between for number in each.get("weights", ()))
+        dtypes = [str(compat.local(weight.param).dtype) for weight in wanted]
+        own = [self.steps.digest(), [self.steps.edits, dtypes]]
         steps, edits = self.peers.channel.reduce(own, each_field(if_equal))
         if edits is None:
             self.steps.edits = 0
             raise _MixedRead(
                 f"A rank asked for {between[0]['what']}, but only some ranks have changed their "
-                "shards in place, as merging adapters does. Make such a change on every rank."
+                "shards in place, as a cast or a merge of adapters does. Do that on every rank."
             )
         if steps is None:
             raise _MixedRead(

@@ -167,6 +167,8 @@ class PlanCache:
         self.key, self.count = alone, count
         if self.restart.has_shrunk(growth):
             self._start_over()
+        if self.restart.is_confirming:
+            self.profiles_left = 1
         growth = max(growth, 1.0)
         if self.trace is None:
             return Choice(profile=True)

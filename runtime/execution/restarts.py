@@ -4,7 +4,8 @@ Note [Restarts]
 A first start needs some seven steps to time its layers. A later one still profiles its first step,
 which must compile anyway. If that step has the recorded layers, weights and sizes, the recorded
 trace takes its place, and so the second step runs the final plan. The second step is
-profiled too, but changes the plan only if it takes other memory than was recorded.
+profiled too, and so is the first that is about as large as the recorded trace. They change the plan
+only if they take other memory than was recorded.
 
 Only the first rank reads and writes the cache. It sends the entry to the others, so all plan alike.
 """
@@ -91,6 +92,7 @@ class Restart:
         if not self.patience:
             return False
         self.patience = None if growth else self.patience - 1
+        self.is_confirming |= bool(growth)  # short inputs say little of a long one's memory
         self.is_ragged &= self.patience != 0
         return self.patience == 0
 

@@ -29,10 +29,12 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.channel import each_field, optional
 from fsdpc.runtime.execution.coordinator import SERVICES, Coordinator
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.tensors import exchange
+from fsdpc.runtime.tensors import exchange, reads
+from fsdpc.runtime.tensors.owners import meet
 from fsdpc.runtime.tensors.pieces import part_of
 
 K = TypeVar("K")
+WAITING = {"what": "waiting for every rank", "may_precede_step": True}
 
 
 class _Local(threading.local):
@@ -63,7 +65,13 @@ def service(function: Callable[..., Any]) -> Callable[..., Any]:
             _local.serving -= 1
 
     SERVICES[name := function.__name__] = serve
-    return lambda coordinator, what, *args: coordinator.ask(what, name, *args)
+
+    def ask(coordinator: Coordinator[Any], what: str, *args: Any, in_turn: bool = False) -> Any:
+        if is_serving():
+            return serve(coordinator, *args)
+        return coordinator.ask(what, name, *args, in_turn=in_turn)
+
+    return ask
 
 
 @contextlib.contextmanager
@@ -80,25 +88,33 @@ def _offered(key: object) -> Any:
 
 
 @service
-def _whole(coordinator: Coordinator[Any], number: int) -> Tensor:
+def _whole(coordinator: Coordinator[Any], number: int, dtype: str) -> Tensor:
+    """`dtype` is the asker's, which may have cast the model alone before it saves."""
     with compat.no_torch_function():
-        return compat.arrived(exchange.whole_of(coordinator.weights[number].param))
+        param = coordinator.weights[number].param
+        shard = compat.local(param).detach().to(coordinator.peers.device, getattr(torch, dtype))
+        sent = compat.make_dtensor(shard, param.device_mesh, param.placements, param.shape)
+        vars(sent)["origin"] = vars(param)["origin"]
+        return compat.arrived(exchange.whole_of(sent))
 
 
 def read_exact(coordinator: Coordinator[Any], weight: Weight) -> Tensor:
-    if is_serving():
-        return SERVICES["_whole"](coordinator, weight.id)
-    return _whole(coordinator, f"a read of {weight.name}", weight.id)
+    dtype = str(compat.local(weight.param).dtype).removeprefix("torch.")
+    return _whole(coordinator, f"a read of {weight.name}", weight.id, dtype)
 
 
 def on_host(tensors: Mapping[K, Any]) -> dict[K, Any]:
     """Sharded tensors whole, one at a time, and all else as it is."""
-    with torch.no_grad():
+
+    def whole(tensor: DTensor) -> Tensor:
+        with compat.no_torch_function():
+            if not reads.can_request(tensor):  # such as a clone, which only all ranks can gather
+                meet(tensor, "the values")
         # A copy, since a gathered tensor may be a view of a padded one.
-        return {
-            key: each.full_tensor().to("cpu", copy=True) if isinstance(each, DTensor) else each
-            for key, each in tensors.items()
-        }
+        return tensor.full_tensor().to("cpu", copy=True)
+
+    with torch.no_grad():
+        return {k: whole(v) if isinstance(v, DTensor) else v for k, v in tensors.items()}
 
 
 @service
@@ -157,7 +173,7 @@ def after_copy(
     coordinator: Coordinator[Any], weight: Weight, before: Tensor, whole: Tensor | None
 ) -> bool:
     with _offering(weight.id, (before, whole)), compat.no_torch_function():
-        kind = _follow_copy(coordinator, f"a copy over {weight.name}", weight.id)
+        kind = _follow_copy(coordinator, f"a copy over {weight.name}", weight.id, in_turn=True)
     if kind == _OTHER:
         raise RuntimeError(
             f"Only some ranks copied a sharded tensor over the parameter {weight.name}, so it "

@@ -150,7 +150,8 @@ class ModelState:
             args, kwargs = self.to_device((args, kwargs))
             if torch.is_grad_enabled():
                 self.trained_compiled = compiled
-                self.measurements.usage.count_call(args, kwargs)
+                if self.params.summarised[1][0]:  # a frozen model's step would never end
+                    self.measurements.usage.count_call(args, kwargs)
         self.refresh()
         (hooks := boundary.hooks).refresh()
         heads = self.heads

@@ -11,11 +11,8 @@ of its host in agreements, and those of its compute stream for collectives.
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -126,17 +123,6 @@ class Usage:
                 break
             found.append(step)
         return found
-
-    @contextlib.contextmanager
-    def counted_as(self, waiting: bool) -> Iterator[None]:
-        """The block waits for other ranks in a trainer's collective, or is this rank's own work
-        inside such a block.
-        """
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.peers.channel.waited += (time.perf_counter() - start) * (1 if waiting else -1)
 
 
 def _rows_and_length(ids: Any, inputs: Any) -> tuple[int, int]:

@@ -29,6 +29,7 @@ from fsdpc.runtime.tensors.recipes import (
     would_view,
 )
 from fsdpc.runtime.tensors.stored import OneRanksShard
+from fsdpc.runtime.tensors.unread import Unread
 
 Placements = Sequence[Placement] | None
 
@@ -188,7 +189,9 @@ class ShardedTensor(DTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         with torch.no_grad(), compat.no_torch_function():
             if threading.current_thread() is threading.main_thread() and _is_served(self):
-                return reads.unsharded(self, whole=True).to("cpu", copy=True).__reduce_ex__(protocol)
+                return (
+                    reads.unsharded(self, whole=True).to("cpu", copy=True).__reduce_ex__(protocol)
+                )
             twin = self._plain_copy()
             if not all(each.is_replicate() for each in twin.placements):
                 twin.__class__ = OneRanksShard
@@ -254,6 +257,9 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if op.is_metadata:
             return _metadata(op, func, args, kwargs)
         tensors = tensors_among(args, kwargs)
+        if any(isinstance(each, Unread) for each in tensors):
+            call = _with_values(op, call, tensors)
+            tensors = tensors_among(args := call[1], kwargs)
         if targets := writes.targets_of(op, args, kwargs):
             return writes.write(op, call, targets, tensors)
         if not reads.needs_unsharded(op, tensors):
@@ -267,9 +273,22 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
 
 
+def _with_values(op: Op, call: Call, tensors: list[Tensor]) -> Call:
+    """Reads the op's `Unread` arguments. Loading a state dict keeps none of them in memory."""
+    func, args, kwargs = call
+    if op.name == "copy_" and isinstance(args[1], Unread):
+        return func, (args[0], args[1].read_once(), *args[2:]), kwargs
+    for each in tensors:
+        if isinstance(each, Unread):
+            each.read_whole()
+    return call
+
+
 def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if op.name == "data" and len(args) > 1:
-        return writes.replace_data(*args)
+        return writes.replace_data(
+            args[0], args[1].read_once() if isinstance(args[1], Unread) else args[1]
+        )
     if op.name == "data":
         if has_terms(args[0]):
             return _apply(Tensor.detach, args, kwargs)

@@ -1,5 +1,6 @@
 """`fsdpc.stats` against a stopwatch outside. Sleeps set the times, whatever the CPU."""
 
+import argparse
 import math
 import time
 from unittest import mock
@@ -102,6 +103,7 @@ def test_the_host_never_waits_for_them(ranks):
 
 def with_convolutions():
     model = shard(nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1)))
+    model.config = argparse.Namespace(num_attention_heads=None, head_dim=[1])  # as diffusers'
     train(model, lambda _: model(torch.ones(5, 1, 4, 4)).sum().backward(), 3)
     return fsdpc.stats(model)
 

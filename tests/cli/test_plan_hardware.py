@@ -63,7 +63,7 @@ def test_published_runs_are_forecast_as_the_docs_say(capsys, plan, tmp_path):
     pytest.importorskip("transformers")
     published(["--model", "mpt-125m"])
     row = capsys.readouterr().out.splitlines()[2]
-    assert row in (ROOT / "docs/forecast.md").read_text()
+    assert row in (ROOT / "docs/internals/forecast-model.md").read_text()
     (run,) = (each for each in read_runs() if each.model == "mpt-125m")
     (tmp_path / "config.json").write_text(json.dumps(run.config()))
     flags = "--world-size 8 --device a100 --batch 32 --seq 2048 --microbatches 2"

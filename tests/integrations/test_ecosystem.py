@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import fsdpc
 from tests.integrations import jobs
 from tests.integrations.jobs import EAGER, assert_same, launched
-from tests.integrations.launching import run, run_alone
+from tests.integrations.launching import in_new_ranks, run, run_alone
 from tests.integrations.test_run import SCRIPTS, export, unet
 
 
@@ -74,7 +74,7 @@ def test_layouts_match_one_process_and_resume_in_another(tmp_path, family, size,
     run_alone(*command("alone", rows=6))
     run(size, *command("laid out", **job))
     run(3, *command("resumed", rows=2, resume=str(tmp_path / "laid out/checkpoint-2")))
-    for name in ("laid out", "resumed"):
+    for name in ("laid out", "laid out/own", "resumed"):
         assert_same(export(tmp_path / name), export(tmp_path / "alone"))
 
 
@@ -113,40 +113,93 @@ def test_a_trainer_logs_the_rank_whose_loader_sleeps(ranks, tmp_path):
     assert [each[-2:] for each in ranks(3).run(with_a_slow_loader, tmp_path)] == [[1, 1]] * 3
 
 
-def alone_with(action):
+def saved(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).lm_head.weight.detach()
+
+
+def reads(model, expected, **_):
+    weight = model.lm_head.weight
+    assert torch.equal(torch.zeros_like(expected) + weight, expected)  # not in bf16
+    assert weight.tolist() == expected.tolist()
+
+
+def generates(model, **_):
+    assert model.generate(torch.tensor([[3, 4]]), min_length=5, max_length=5).numel() == 5
+
+
+def copies_shards(model, **_):
+    with pytest.raises(RuntimeError, match="Only some ranks copied.*embed_tokens"):
+        model.lm_head.weight.copy_(model.lm_head.weight * 2)
+
+
+def copies_a_list(model, expected, **_):
+    torch._foreach_copy_([model.lm_head.weight] * 2, [expected.neg(), expected])
+
+
+def saves(model, expected, folder):
+    model.save_pretrained(folder)
+    assert torch.equal(saved(folder), expected)
+
+
+def casts_and_saves(model, expected, folder):
+    saves(model.bfloat16(), expected.bfloat16(), folder)
+
+
+def prepared():
     from accelerate import Accelerator
 
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    fsdpc.prepare(accelerator, EAGER)
+    return accelerator, accelerator.prepare(jobs.model()), jobs.model().lm_head.weight.detach()
+
+
+def alone_with(action, folder):
     with launched():
-        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
-        fsdpc.prepare(accelerator, EAGER)
-        plain, model = jobs.model(), accelerator.prepare(jobs.model())
-        weight, expected = model.lm_head.weight, plain.lm_head.weight.detach()
+        accelerator, model, expected = prepared()
         with torch.no_grad():
-            if dist.get_rank() == 1 and action == "reads":
-                assert torch.equal(torch.zeros_like(expected) + weight, expected)  # not in bf16
-                assert weight.tolist() == expected.tolist()
-            if dist.get_rank() == 1 and action == "generates":
-                assert (
-                    model.generate(torch.tensor([[3, 4]]), min_length=5, max_length=5).numel() == 5
-                )
-            if dist.get_rank() == 1 and action == "copies shards":
-                with pytest.raises(RuntimeError, match="Only some ranks copied.*embed_tokens"):
-                    weight.copy_(weight * 2)
-            if dist.get_rank() == 1 and action == "copies a list":
-                torch._foreach_copy_(
-                    [weight, model.model.norm.weight], [2 * expected, torch.ones(16)]
-                )
-            if action == "edits":
-                with pytest.raises(RuntimeError, match="only some ranks have changed"):
-                    if dist.get_rank() == 1:
-                        weight.mul_(1).tolist()
-                    accelerator.wait_for_everyone()
-        accelerator.wait_for_everyone()
-        assert torch.equal(weight.full_tensor(), expected * (1 + (action == "copies a list")))
+            if dist.get_rank() == (action not in (saves, casts_and_saves)):
+                action(model=model, expected=expected, folder=folder)
+        assert accelerator.gather(torch.ones(1)).tolist() == [1, 1]
+        assert action is casts_and_saves or torch.equal(
+            model.lm_head.weight.full_tensor(), expected
+        )
 
 
 @pytest.mark.parametrize(
-    "action", ["reads", "generates", "copies shards", "copies a list", "edits"]
+    "action", [reads, generates, copies_shards, copies_a_list, saves, casts_and_saves]
 )
-def test_one_rank_alone(ranks, action):
-    ranks(2).run(alone_with, action)
+def test_one_rank_alone(ranks, tmp_path, action):
+    ranks(2).run(alone_with, action, tmp_path)
+
+
+def run_ahead(folder):
+    with launched():
+        accelerator, model, expected = prepared()
+        with torch.no_grad():
+            if accelerator.is_main_process:
+                generates(model)
+                saves(model, expected, folder)
+            model.lm_head.weight.copy_(2 * expected)
+            with accelerator.main_process_first():
+                if accelerator.is_main_process:
+                    saves(model, 2 * expected, folder)
+
+
+def test_a_write_of_all_ranks_waits_for_one_that_still_saves(ranks, tmp_path):
+    ranks(2).run(run_ahead, tmp_path)
+
+
+def cannot_follow(change):
+    with launched():
+        accelerator, model, _ = prepared()
+        with torch.no_grad(), pytest.raises(RuntimeError, match="only some ranks have changed"):
+            if accelerator.is_main_process and change == "a merge":
+                model.lm_head.weight.mul_(2).tolist()
+            elif accelerator.is_main_process:
+                model.half()(torch.tensor([[3, 4]]))
+            accelerator.wait_for_everyone()
+
+
+@pytest.mark.parametrize("change", ["a merge", "a cast"])
+def test_a_change_that_the_others_cannot_follow_is_an_error_for_all(change):
+    in_new_ranks(2, cannot_follow, change)

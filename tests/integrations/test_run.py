@@ -108,7 +108,14 @@ def test_a_script_in_the_style_of_diffusers(tmp_path, flags):
     unet(tmp_path)
     run_alone(*command("1"))
     run(2, "--load", "sharded", *command("2"))
-    run(3, *command("3"), "--resume_from_checkpoint", tmp_path / "2/checkpoint-2")
+    run(
+        3,
+        "--load",
+        "sharded",
+        *command("3"),
+        "--resume_from_checkpoint",
+        tmp_path / "2/checkpoint-2",
+    )
     for name in "23":
         assert_same(results(tmp_path / name), results(tmp_path / "1"), 1e-4)
     assert {"train_loss", "fsdpc/step_seconds"} <= scalars(tmp_path / "2")

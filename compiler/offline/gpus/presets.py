@@ -1,4 +1,4 @@
-"""The GPUs that `--device` names. docs/forecast.md tabulates them, and says how they were checked.
+"""The GPUs that `--device` names. docs/internals/forecast-model.md says how they were checked.
 
 Sources:
   [1] stas00/ml-engineering, compute/accelerator: the makers' rates, watts and multiprocessors, and

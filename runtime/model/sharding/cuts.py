@@ -22,10 +22,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.sharding.unread import Unread
 from fsdpc.runtime.params.layouts.four_bit import four_bit_problem, is_four_bit
 from fsdpc.runtime.params.layouts.hooked import has_hooks
 from fsdpc.runtime.params.layouts.partitioned import largest_part
+from fsdpc.runtime.tensors.unread import Unread
 
 Table = list[list[int]]
 

@@ -22,7 +22,6 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.model import parameter
 from fsdpc.runtime.model.sharding.cuts import Cut
 from fsdpc.runtime.model.sharding.layouts import Layouts
-from fsdpc.runtime.model.sharding.unread import READER, Reader, Unread, unread_everywhere
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.units import slots_of
 from fsdpc.runtime.params.group import Group
@@ -37,6 +36,7 @@ from fsdpc.runtime.params.layouts.hooked import HookedLayout
 from fsdpc.runtime.params.meshes import MeshComms
 from fsdpc.runtime.params.weight import Slot, Weight
 from fsdpc.runtime.tensors.owners import weight_of
+from fsdpc.runtime.tensors.unread import READER, Reader, Unread
 
 
 def check_same_on_all_ranks(
@@ -83,7 +83,7 @@ def shard_parameters(
     replaced, layouts = [], Layouts(group, model_state.peers)
     chosen = list(cuts.items())[::-1]
     cuts.clear()
-    unread = unread_everywhere(model_state.coordinator, [old for old, _ in chosen])
+    unread = _unread_everywhere(model_state.coordinator, [old for old, _ in chosen])
     while chosen:
         old, cut = chosen.pop()
         if isinstance(old, Unread) and len(chosen) in unread:
@@ -115,6 +115,16 @@ def shard_parameters(
                 table[name] = param
                 known.slots.append((table, name))
     return replaced
+
+
+def _unread_everywhere(coordinator: Coordinator[Any], params: Sequence[Tensor]) -> set[int]:
+    """Their places. Any other is read whole, since the first rank's values count for all."""
+    own = [at for at, each in enumerate(params) if isinstance(each, Unread) and each.is_unread()]
+    found = set(coordinator.share("sharding a model", own, lambda a, b: sorted({*a} & {*b})))
+    for at, each in enumerate(params):
+        if isinstance(each, Unread) and at not in found:
+            each.read_whole()
+    return found
 
 
 def _kept_in_fp32(model: nn.Module) -> set[int]:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
@@ -84,7 +85,11 @@ def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any
     try:
         for table, name, param in slots:
             table[name] = params[id(param)]
-        return method(module, *args, **kwargs)
+        # With its layout, transformers would gather by itself and wait for the other ranks.
+        settings = getattr(getattr(module, "config", None), "__dict__", {})
+        with mock.patch.dict(settings):
+            settings.pop("distributed_config", None)
+            return method(module, *args, **kwargs)
     finally:
         for table, name, param in slots:
             table[name] = param

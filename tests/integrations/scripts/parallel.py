@@ -18,6 +18,7 @@ settings["parallelism_config"] = job.get("accelerate") and ParallelismConfig(**j
 trainer = Trainer(model, TrainingArguments(**settings), train_dataset=jobs.examples(72, 0))
 trainer.train(job.get("resume"))
 trainer.save_model()
+model.save_pretrained(job["folder"] + "/own")
 if "mesh" in job:
     meshes = {each.device_mesh.shape for each in model.parameters()}
     assert tuple(job["mesh"]) in meshes, meshes

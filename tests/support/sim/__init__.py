@@ -1,4 +1,4 @@
-"""A simulated accelerator: fsdpc's CUDA path on CPU tensors. See docs/testing.md."""
+"""A simulated accelerator: fsdpc's CUDA path on CPU tensors. See docs/internals/testing.md."""
 
 import contextlib
 import functools

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
-
-from fsdpc.runtime.execution.coordinator import Coordinator
 
 Reader = Callable[[Tensor], None]  # fills a whole tensor, or this rank's part of a DTensor
 READER = "fsdpc_reader"  # the attribute of a parameter on `meta` that fills its shard
@@ -23,16 +20,10 @@ class Unread(Tensor):
     def read_whole(self) -> None:
         raise NotImplementedError
 
+    def read_once(self) -> Tensor:
+        """The whole tensor, for one use. Unless it was read before, it stays unread."""
+        raise NotImplementedError
+
     def leave_reader(self) -> None:
         """Turns it into a plain parameter on `meta` that has a `READER`."""
         raise NotImplementedError
-
-
-def unread_everywhere(coordinator: Coordinator[Any], params: Sequence[Tensor]) -> set[int]:
-    """Their places. Any other is read whole, since the first rank's values count for all."""
-    own = [at for at, each in enumerate(params) if isinstance(each, Unread) and each.is_unread()]
-    found = set(coordinator.share("sharding a model", own, lambda a, b: sorted({*a} & {*b})))
-    for at, each in enumerate(params):
-        if isinstance(each, Unread) and at not in found:
-            each.read_whole()
-    return found
