@@ -18,6 +18,7 @@ from fsdpc.compiler.capture.regions import Regions
 from fsdpc.compiler.inspect.dump import Dump
 from fsdpc.compiler.options import Options, inductor_settings
 from fsdpc.compiler.schedule.planning import StepCompiler
+from fsdpc.compiler.schedule.spill import spill
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.platform import Platform
 from fsdpc.runtime.comm.startup import world
@@ -218,11 +219,15 @@ def _shard(model: nn.Module, options: Options, given: set[str]) -> ModelState:
     units = find_units(model, options.layers, [b.unit.module for e in inner for b in e.boundaries])
     meshes = [group.mesh for each in inner for group in each.params.groups]
     mesh = options.mesh or max(meshes, key=DeviceMesh.size, default=None)
+    mesh = mesh or world.default_mesh(model)
+    if not inner and spill(model, units, mesh, options):
+        cuts = assembly.asked_cuts(assembly.not_yet_sharded(model))
+        units = find_units(model, None, [unit.module for unit in units if unit.role == "layer"])
     agreed = {
         "layers": [unit.name for unit in units if unit.role == "layer"],
         **options.agreed,
     }
-    group = Group(mesh or world.default_mesh(model), options.mp_policy, options.offload_policy)
+    group = Group(mesh, options.mp_policy, options.offload_policy)
     return assembly.shard(model, units, group, agreed, cuts)
 
 

@@ -22,6 +22,7 @@ from fsdpc.compiler.capture.slices import unsaved_inputs
 from fsdpc.compiler.capture.tiles import Joint
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import layer_node
+from fsdpc.runtime.calls.inputs import Checksum
 from fsdpc.runtime.calls.second_order import Graph, Rerun
 from fsdpc.runtime.calls.unit_call import UnitCall
 from fsdpc.runtime.comm.tape import named
@@ -84,10 +85,12 @@ class Region:
             i for i, v in enumerate(inputs) if isinstance(v, Tensor) and v.is_floating_point()
         }
         self.unsaved = unsaved = set[int]()
+        self.only_cast = set[int]()  # activations of which uncompiled code would save only a cast
         self.placement: Placement | None = None
 
         def before_split(joint: torch.fx.Graph) -> None:
             unsaved.update(unsaved_inputs(joint, activations) - weights)
+            self.only_cast.update(unsaved_inputs(joint, ()) - weights - unsaved)
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
             if room is not None and not obstacle:
@@ -151,6 +154,8 @@ class Region:
         if graph is None:
             return self._run(iteration, args)
         try:
+            if iteration and self.only_cast and not compat.in_backward():
+                iteration.calls.checks += [Checksum(args[at]) for at in self.only_cast]
             if iteration and self.placement and not iteration.meter.is_plain():
                 halves = None if graph.was_needed else self.halves
                 if (tiling := self.placement.choose(iteration, args, bool(halves))) and halves:

@@ -149,7 +149,7 @@ def unsaved_inputs(joint: Graph, activations: Collection[int]) -> set[int]:
     """The positions of the inputs that uncompiled code would not save for backward.
 
     One of the `activations` counts as saved if its cast is. Almost every norm in 16 bits is like
-    that, and a write to the activation still moves its version.
+    that, and a checksum costs less than a copy. See Note [Exposed inputs].
     """
     inputs = joint.find_nodes(op="placeholder")
     later = {node for node in inputs if "tangents" in node.name}

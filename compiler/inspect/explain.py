@@ -82,6 +82,8 @@ def explain(model: nn.Module) -> Explanation:
         f"  step time              {show_seconds(seconds + optimizer)}"
         + (f", with {show_seconds(optimizer)} in the optimizer" if optimizer else ""),
     ]
+    if spilled := [group.name for group in model_state.params.groups if group.is_spilled]:
+        lines.append(f"  shards on the host     {spilled[0]} to {spilled[-1]}, which do not fit")
     if model_state.compiler.gather_dtype is not None or chosen.program.rounding:
         lines.append(f"  rounded gathers        {_rounded(model_state, chosen.program)}")
     if loss := model_state.heads.describe():

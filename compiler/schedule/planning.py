@@ -15,7 +15,7 @@ import sympy
 
 from fsdpc.compiler.capture.frames import Capture
 from fsdpc.compiler.options import Options
-from fsdpc.compiler.schedule import emitter
+from fsdpc.compiler.schedule import emitter, spill
 from fsdpc.compiler.schedule.importer import declare, declare_codes, import_step, source_of
 from fsdpc.compiler.schedule.lowering import MARGIN, MOST_JAMMED, Lowering, Price, Stage
 from fsdpc.compiler.schedule.store import FileStore, describe_job, digest
@@ -211,7 +211,13 @@ class StepCompiler:
         given, platform = self.options.host_budget, self.model_state.peers.platform
         if not platform.is_accelerator or (given is None and self.options.memory_budget == "min"):
             return 0
-        return baseline.host if given is None else given
+        return max((baseline.host if given is None else given) - self.spilled_bytes(), 0)
+
+    def spilled_bytes(self) -> int:
+        spilled = (weight for weight in self.model_state.weights if weight.group.is_spilled)
+        return sum(
+            spill.host_bytes(w.layout.widest * w.dtype.itemsize, w.trainable) for w in spilled
+        )
 
     def limit(self, baseline: Baseline) -> int:
         budget = self.options.budget_on(baseline.total)

@@ -7,6 +7,10 @@ forward runs on a copy of it, or takes one first if it writes to the input itsel
 
 Layers share one copy of a large input, such as a mask. A write through `.data` leaves no mark, so
 each layer compares the values. A GPU does that by an assertion, because the host must not wait.
+
+In 16 bits, uncompiled code saves only a cast of most layers' input, where compiled kernels save the
+input itself. A copy would cost memory and time in every layer, so such an input gets a checksum,
+which is compared when backward starts. A write without `.data` moves the version instead.
 """
 
 from __future__ import annotations
@@ -89,3 +93,34 @@ def saving_old_values(
         offset = view.storage_offset() - starts[at]
         outputs[place] = compat.alias(old[at], view.shape, view.stride(), offset)
     return outputs
+
+
+class Checksum:
+    """Called when backward starts, it returns the tensor's checksums of then and now.
+
+    It returns None if the tensor is gone, or if autograd will notice the write.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.sum = None
+        if type(tensor) is Tensor and not tensor.is_meta and tensor.numel():
+            self.storage, self.place = weakref.ref(tensor.untyped_storage()), place_of(tensor)
+            self.tensor, self.version = weakref.ref(tensor), compat.version(tensor)
+            self.sum = _sum_of_bits(tensor.detach())
+
+    def __call__(self) -> tuple[Tensor, Tensor] | None:
+        if self.sum is None or (storage := self.storage()) is None:
+            return None
+        if (tensor := self.tensor()) is not None and compat.version(tensor) != self.version:
+            return None
+        _, dtype, (shape, strides, offset) = self.place
+        values = self.sum.new_empty(0, dtype=dtype).set_(storage, offset, shape, strides)
+        return self.sum, _sum_of_bits(values)
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    """A sum of another type than the elements' would take a copy of them."""
+    is_whole_words = not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)
+    if tensor.is_contiguous() and is_whole_words:
+        return tensor.view(-1).view(torch.int64).sum()
+    return tensor.contiguous().view(-1).view(torch.uint8).sum()

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
 from torch.distributed.tensor import DTensor
@@ -100,8 +101,10 @@ def no_split_names(module: nn.Module) -> Any:
     return module._no_split_modules if is_own else None
 
 
-def strict_fp32_names(module: nn.Module) -> Any:
-    return vars(module).get("_keep_in_fp32_modules_strict") or ()
+def fp32_names(module: nn.Module, dtype: torch.dtype | None) -> list[str]:
+    """Those that transformers would not cast to `dtype`. Some overflow only in float16."""
+    names = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    return [each for name in names for each in vars(module).get(name) or ()]
 
 
 call_module = nn.Module._call_impl

@@ -31,6 +31,11 @@ from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS
 
 _merge_backwards = each_field(if_equal, min)
 
+_OVERWRITTEN = (
+    "fsdpc: a layer's input was changed between its forward and backward, which still needs it. "
+    "Change a clone of it."
+)
+
 
 class Call(Protocol):
     """One call of a unit, as its iteration knows it."""
@@ -64,6 +69,17 @@ class Calls:
     fetched_for: object = None  # a call that has all of its saved weights there
     # Each slot of a module that holds an unsharded weight, and the value that it does not hold.
     swapped: list[list[Any]] = field(default_factory=list)
+    # Each gives an input's checksums from its forward and from now. See Note [Exposed inputs].
+    checks: list[Callable[[], tuple[Tensor, Tensor] | None]] = field(default_factory=list)
+
+    def check_inputs(self, may_wait: bool) -> None:
+        checks, self.checks = self.checks, []
+        if sums := [each for check in checks for each in check() or ()]:
+            then, now = torch.stack(sums).view(-1, 2).unbind(1)
+            if not may_wait:
+                compat.assert_later((then == now).all(), _OVERWRITTEN)
+            elif not torch.equal(then, now):
+                raise RuntimeError(_OVERWRITTEN)
 
     def suspend(self) -> None:
         """Puts the shards back on the modules, while another microbatch runs."""
@@ -293,6 +309,7 @@ class Iteration:
         ):
             cursor.leave()
         self.meter.recorder.resume()
+        self.calls.check_inputs(may_wait=not self.coordinator.peers.streams.runs_behind)
 
     def for_backward(self) -> Iteration:
         """The iteration that a backward event belongs to. The first event starts the backward."""

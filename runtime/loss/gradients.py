@@ -165,7 +165,7 @@ class _Chunked(torch.autograd.Function):
         is_early = loss.reduction != "none" and head.weight.dtype != torch.float16
         with head.computing():
             losses, early = kernel.cross_entropy(
-                loss.problem, loss.shares(), needs if is_early else (False,) * 3
+                loss.problem, loss.shares(), needs if is_early else (False,) * 3, loss.counted
             )
         ctx.set_materialize_grads(False)
         ctx.state, ctx.port, ctx.early = loss, port, early if is_early else None
@@ -184,7 +184,8 @@ class _Chunked(torch.autograd.Function):
         if gradients is None:
             with head.computing():
                 needs = ctx.needs_input_grad[2:]
-                _, gradients = kernel.cross_entropy(loss.problem, loss.shares() * grad, needs)
+                scales = loss.shares() * grad
+                _, gradients = kernel.cross_entropy(loss.problem, scales, needs, loss.counted)
         else:
             # On a GPU a scalar would first be rounded to the gradient's dtype.
             factor = grad if grad.is_cpu else grad.reshape(1)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.deadlocks import script_line
 from fsdpc.runtime.loss.formulas import Chunks, Formula, RowOp, Rows
+from fsdpc.runtime.loss.ignored import Ignored
 from fsdpc.runtime.profiling.recorder import Profiler
 
 LEAST_ROWS, _MOST_ROWS, _MOST_CHUNKS = 128, 2048, 32
@@ -54,10 +55,11 @@ class Head:
         weight: Tensor,
         bias: Tensor | None,
         profiler: Callable[[], Profiler | None],
-        fused: Callable[..., Tensor] | None = None,
+        fused: Callable[..., Tensor] | None,
+        ignored: Ignored,
     ) -> None:
         """`fused` is the compiled form of `kernel.fusible`, if there is one."""
-        self.name, self.profiler, self.fused = name, profiler, fused
+        self.name, self.profiler, self.fused, self.ignored = name, profiler, fused, ignored
         self.hidden, self.weight = hidden.detach(), weight.detach()
         self.bias = None if bias is None else bias.detach()
         self.version = compat.version(weight)
@@ -85,6 +87,12 @@ class Head:
         if self.bias is None:
             return torch.mm(hidden, self.weight[classes].t(), out=out)
         return torch.addmm(self.bias[classes], hidden, self.weight[classes].t(), out=out)
+
+    def kept_rows(self, counted: Tensor, chunk: int) -> Tensor | None:
+        """The rows to compute, if not all. A profile must show the memory that all would take."""
+        if counted.is_meta or len(counted) <= chunk or self.profiler() is not None:
+            return None
+        return self.ignored.kept_rows(counted, chunk, 6 * self.weight.numel())
 
     def watch(self, *tensors: Tensor | None) -> None:
         if (profiler := self.profiler()) is not None:

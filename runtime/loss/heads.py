@@ -25,6 +25,7 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.loss import gradients
 from fsdpc.runtime.loss.head import LEAST_ROWS, Buffer, Head, Outcome, chunk_rows
+from fsdpc.runtime.loss.ignored import Ignored
 from fsdpc.runtime.loss.lazy import LazyLogits
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.recorder import Profiler
@@ -75,6 +76,7 @@ class Heads:
         self.coordinator = coordinator
         self.candidates: list[Weight] = []
         self.fused: Callable[..., Tensor] | None = None  # see `Head`
+        self.ignored = Ignored(coordinator.peers)
         self.mode = _Products(self)
         self.suspects: Collection[Weight] = ()  # the candidates that this call watches
         self.multiplied: set[Weight] = set()  # in this call
@@ -191,7 +193,7 @@ class Heads:
         hidden = hidden.to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(0, -2)
         matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype, copy=True)
         find_profiler = functools.partial(_profiler, self.coordinator)
-        head = Head(weight.name, hidden, matrix, bias, find_profiler, self.fused)
+        head = Head(weight.name, hidden, matrix, bias, find_profiler, self.fused, self.ignored)
         head.is_tight = True
         if (iteration := _iteration(self.coordinator)) and iteration.program:
             head.chunk = iteration.program.chunk or head.chunk

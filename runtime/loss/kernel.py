@@ -57,16 +57,22 @@ class Problem(NamedTuple):
 
 
 def cross_entropy(
-    problem: Problem, scales: Tensor, needs: Needs
+    problem: Problem, scales: Tensor, needs: Needs, counted: Tensor
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each label's loss, and the gradients of the losses' sum when weighted by `scales`."""
+    """Each label's loss, and the gradients of the losses' sum when weighted by `scales`.
+
+    A label that is not `counted` has a scale of 0, and its loss is never read.
+    """
     head, rows, labels, transform, smoothing = problem
     weight, exact, count = head.weight, exact_dtype(head.weight.dtype), len(rows)
     scales = scales.to(exact) * (transform.inner * transform.outer)
     # Chunks of one size share one compiled kernel. The last is filled with rows that weigh nothing.
     chunks = -(-count // head.chunk)
     size = -(-count // chunks)
-    if extra := chunks * size - count:
+    if (kept := head.kept_rows(counted, size)) is not None:
+        rows, labels, scales = (each[kept] for each in (rows, labels, scales))
+        chunks = -(-len(kept) // size)
+    if extra := chunks * size - len(rows):
         rows, labels = (torch.cat([each, each[-1:].expand(extra)]) for each in (rows, labels))
         scales = functional.pad(scales, (0, extra))
     logits = products.new_logits(head, size)
@@ -93,7 +99,10 @@ def cross_entropy(
         None if of_weight is None else of_weight.finish(),
         None if of_bias is None else of_bias.to(weight.dtype),
     ]
-    return torch.cat(losses)[:count, 0], gradients
+    found = torch.cat(losses)[:, 0]
+    if kept is None:
+        return found[:count], gradients
+    return found.new_zeros(count).index_copy_(0, kept, found[: len(kept)]), gradients
 
 
 def fusible(

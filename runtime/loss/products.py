@@ -12,8 +12,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from fsdpc.runtime import compat
 from fsdpc.runtime.loss.head import Head, exact_dtype
+from fsdpc.runtime.params.accumulator import add_product
 
 _ALIGNMENT_BYTES = 16
 
@@ -77,7 +77,7 @@ class WeightGradient:
 
     def add(self, of_logits: Tensor, hidden: Tensor) -> None:
         for part, total in self.sums:
-            _add_product(total, of_logits[:, part].t(), hidden, beta=int(not self.is_empty))
+            add_product(total, of_logits[:, part].t(), hidden, beta=int(not self.is_empty))
         self.is_empty = False
 
     def finish(self) -> Tensor:
@@ -87,20 +87,3 @@ class WeightGradient:
             self.result[: len(first)] = rounded
             self.result[len(first) :] = second
         return self.result
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
-    if left.dtype == total.dtype:
-        torch.addmm(total, left, right, beta=beta, out=total)
-    elif _has_mixed_product(total.device):
-        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
-    else:
-        torch.addmm(total, left.to(total.dtype), right.to(total.dtype), beta=beta, out=total)
-
-
-def _has_mixed_product(device: torch.device) -> bool:
-    """Only cuBLAS multiplies in 16 bits into 32, and for bfloat16 only from Ampere on."""
-    # Before torch 2.14, `FlopCounterMode` raises for such a product.
-    if device.type != "cuda" or compat.has_dispatch_modes():
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -17,6 +17,23 @@ def add_rows(total: Tensor, indices: Tensor, rows: Tensor) -> None:
     total.index_add_(0, indices.reshape(-1), rows.reshape(-1, rows.shape[-1]).to(total.dtype))
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    if left.dtype == total.dtype:
+        torch.addmm(total, left, right, beta=beta, out=total)
+    elif _has_mixed_product(total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        torch.addmm(total, left.to(total.dtype), right.to(total.dtype), beta=beta, out=total)
+
+
+def _has_mixed_product(device: torch.device) -> bool:
+    """Only cuBLAS multiplies in 16 bits into 32, and for bfloat16 only from Ampere on."""
+    # Before torch 2.14, `FlopCounterMode` raises for such a product.
+    if device.type != "cuda" or compat.has_dispatch_modes():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class Accumulator:
     """Methods that take the parameter need its `__torch_function__` turned off."""
 
@@ -47,6 +64,9 @@ class Accumulator:
             self.local = product if product.dtype == dtype else product.to(dtype)
         elif left.dtype == self.dtype:
             self.local = self._sum().addmm_(left, right)
+        elif self.dtype == torch.float32 and left.itemsize == 2 and _has_mixed_product(left.device):
+            add_product(total := self._sum(), left, right, beta=1)
+            self.local = total
         else:
             self.local = self._sum().add_(torch.mm(left, right))
 

@@ -42,6 +42,7 @@ class Group:
     by_hand: bool = False
     reshard_after_forward: bool | int | None = None
     name: str = ""
+    is_spilled: bool = False  # fsdpc has offloaded it, because the shards would not fit
 
     meshes: list[MeshComms] = field(default_factory=list)  # its own first
 

@@ -50,3 +50,14 @@ def test_llama_8b_takes_8_microbatches_in_24_gb(tmp_path, monkeypatch):
     assert max(step.peak for step in steps) < 0.9 * card.capacity
     assert plan.peak_bytes == pytest.approx(steps[-1].peak, rel=0.05)
     assert_no_stalls(steps[FIRST_STEADY:], STATE_COPIES)
+
+
+def test_shards_that_do_not_fit_go_to_the_host():
+    """They and their gradients take 512 MiB."""
+    layers = (torch.nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(128))
+    model = shard(torch.nn.Sequential(*layers), memory_budget=(budget := 480 << 20))
+    torch.cuda.reset_peak_memory_stats()
+    with torch.compiler.set_stance("force_eager"):
+        steps = train(model, lambda _: model(torch.empty(8, 2048)).sum().backward(), steps=4)
+    assert {each.device.type for each in model.parameters()} == {"cuda", "cpu"}
+    assert max(step.peak for step in steps) <= budget

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from fsdpc.passes.planner.forecast import MemoryBudgetError
+from fsdpc.runtime.loss import ignored, products
 from fsdpc.runtime.loss.lazy import LazyLogits
 from fsdpc.runtime.model.interceptor import model_state_for
 from tests.runtime.test_budget import allocator_peak
@@ -574,3 +576,29 @@ def errors_of_the_heads_gradients(head, dtype):
 def test_the_heads_gradient_in_16_bits_is_as_exact_as_a_dense_one(ranks, head, dtype):
     [(chunked, dense)] = ranks(1).run(errors_of_the_heads_gradients, head, dtype)
     assert chunked == pytest.approx(dense, rel=0.15)
+
+
+def count_rows(reduction, kept):
+    """The rows that the head multiplies in a late step, where the first `kept` of a row count."""
+
+    def loss(model, seed):
+        ids, _ = batch(seed)
+        labels = ids.masked_fill(torch.arange(LENGTH, device=DEVICE) >= kept, -100)
+        return flat(model(ids), labels, reduction=reduction).sum() / 400
+
+    with mock.patch.object(ignored, "LEAST_FLOPS", 1):
+        pair = Pair(lambda: (Tiny(), loss)).train(steps=5)
+        with mock.patch.object(products, "project", wraps=products.project) as project:
+            pair.train(steps=1)
+    return sum(len(call.args[1]) for call in project.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("platform", "reduction", "kept", "rows"),
+    [
+        *(("cpu", "sum", 30, 200), ("sim", "mean", 25, 100), ("cpu", "none", 1, 2 * 100)),
+        *(("cpu", "sum", 0, 400), ("sim", "sum", 80, 400)),
+    ],
+)
+def test_tokens_whose_label_is_ignored_are_not_computed(ranks, platform, reduction, kept, rows):
+    assert ranks(2, platform).run(count_rows, reduction, kept) == [rows] * 2

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fsdpc
 from fsdpc.compiler.options import Options
+from fsdpc.compiler.schedule import spill
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.runtime.calls import parked
 from fsdpc.runtime.model.measurements import Measurements
@@ -278,3 +279,24 @@ def test_the_option(given, size):
 def test_a_bad_option(given):
     with pytest.raises(ValueError, match="host_budget.*100GiB"):
         Options.parse({"host_budget": given})
+
+
+@without_the_oracle
+def spill_shards():
+    """Shards and gradients take 3.0 MiB, and a layer's weights 0.25."""
+    gc.collect()
+    pair = Pair(large, ADAMW, memory_budget="3.5MiB")
+    spilled = [each.name for each in pair.model_state.params.groups if each.is_spilled]
+    assert spilled == [f"blocks.{number}" for number in range(5, 12)]
+    return spilled
+
+
+def train_spilled():
+    with mock.patch.multiple(spill, _TOO_MUCH=0, _STAYS=2 / 1024):
+        pair = Pair(large, ADAMW, memory_budget="1GiB").train(steps=4)
+    assert "shards on the host     blocks.7 to blocks.11" in str(fsdpc.explain(pair.model))
+
+
+def test_shards_that_do_not_fit_go_to_the_host(pool):
+    pool.run(spill_shards)
+    pool.run(train_spilled)

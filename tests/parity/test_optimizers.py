@@ -388,3 +388,20 @@ def state_of_torchs_own():
 
 def test_the_state_of_torchs_optimizers_is_known_before_their_first_step(ranks):
     ranks(2).run(state_of_torchs_own)
+
+
+def give_sharded_state_to_a_plain_optimizer():
+    pair = Pair(lambda: (models.Net(hidden=64), models.square_loss), eight_bit)
+    pair.backward()
+    pair.optimizer.step()
+    plain = eight_bit(pair.oracle.parameters())
+    for own, sharded in zip(
+        pair.oracle.parameters(), pair.optimizer.state_dict()["state"].values(), strict=True
+    ):
+        plain.state[own] = sharded
+    with pytest.raises(RuntimeError, match="8-bit state of a sharded job"):
+        plain.step()
+
+
+def test_a_plain_optimizer_says_that_its_8_bit_state_is_a_sharded_jobs(ranks):
+    ranks(2).run(give_sharded_state_to_a_plain_optimizer)

@@ -1,13 +1,14 @@
 """Backward sees what forward saw, and a write in a forward lands or raises."""
 
 import functools
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
 from tests.support import models
-from tests.support.oracle import Pair, whole
+from tests.support.oracle import Pair, shard, whole
 
 LOST = "changed the parameter"
 
@@ -163,3 +164,28 @@ def interrupt_step():
 
 def test_a_write_lands_after_an_interrupted_step(ranks):
     ranks(2).run(interrupt_step)
+
+
+class Normed(models.Block):
+    """In 16 bits, uncompiled code saves only the cast of its input."""
+
+    def forward(self, x):
+        wide = x.float()
+        return self.down(self.up((wide * wide.square().mean(-1, True).rsqrt()).to(x.dtype)))
+
+
+def overwrite_an_activation(rows):
+    model = shard(models.Net(Normed).bfloat16(), "inductor")
+    seen = []
+    model.blocks[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    for is_written in (False, False, False, True, False):
+        loss = model(models.rows(0, rows).bfloat16()).sum()
+        seen.pop().data[0, 0] += is_written
+        with (
+            pytest.raises(RuntimeError, match="input was changed") if is_written else nullcontext()
+        ):
+            loss.backward()
+
+
+def test_a_write_to_an_input_that_only_compiled_code_saves_raises(ranks):
+    ranks(2).run(overwrite_an_activation, 3)

@@ -78,7 +78,7 @@ def shard_parameters(
         for module in model_state.model.modules()
         if compat.buffer_table(module).get("running_mean") is not None
     }
-    strict = _kept_in_fp32(model_state.model)
+    strict = _kept_in_fp32(model_state.model, group.policy.param_dtype)
     modules = {id(compat.parameter_table(each)): each for each in model_state.model.modules()}
     replaced, layouts = [], Layouts(group, model_state.peers)
     chosen = list(cuts.items())[::-1]
@@ -127,12 +127,12 @@ def _unread_everywhere(coordinator: Coordinator[Any], params: Sequence[Tensor]) 
     return found
 
 
-def _kept_in_fp32(model: nn.Module) -> set[int]:
+def _kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
     """The ids of the parameters that a transformers model says must never be rounded."""
     return {
         id(param)
         for module in model.modules()
-        for pattern in compat.strict_fp32_names(module)
+        for pattern in compat.fp32_names(module, dtype)
         for name, param in module.named_parameters()
         if re.search(pattern.replace("*", ".*"), name)
     }

@@ -1,0 +1,86 @@
+"""Puts the last layers' shards on the host, where all shards and gradients would not fit a device.
+
+No step could run without that, so it is decided from sizes alone, before there is a trace. Such a
+layer is a group with a `CPUOffloadPolicy`, whose copies the passes then plan like any other's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import DTensor
+
+from fsdpc.compiler.options import Options
+from fsdpc.runtime.comm import headroom
+from fsdpc.runtime.comm.channel import each_field
+from fsdpc.runtime.comm.platform import PLATFORMS, Platform
+from fsdpc.runtime.comm.startup import world
+from fsdpc.runtime.model import assembly
+from fsdpc.runtime.model.sharding.ranks import coordinator_for
+from fsdpc.runtime.model.units import Unit
+from fsdpc.runtime.params.group import Group
+
+# Shares of the budget: shards and gradients that leave no room for a step, and what then stays.
+_TOO_MUCH, _STAYS = 0.9, 0.4
+_ON_HOST = 4  # times its own bytes that a shard takes if it trains, with AdamW's state
+
+
+def host_bytes(shard_bytes: int, trains: bool) -> int:
+    return shard_bytes * (_ON_HOST if trains else 1)
+
+
+def spill(model: nn.Module, units: Sequence[Unit], mesh: DeviceMesh, options: Options) -> bool:
+    """If some layers must go to the host, it shards every layer as a group of its own."""
+    layers = [unit for unit in units if unit.role == "layer" and unit.module is not model]
+    if not (count := _count(model, [unit.module for unit in layers], mesh, options)):
+        return False
+    policy = replace(options.mp_policy, output_dtype=None)
+    for at, unit in enumerate(layers, start=count - len(layers)):
+        offload = CPUOffloadPolicy() if at >= 0 else options.offload_policy
+        group = Group(mesh, policy, offload, by_hand=True, is_spilled=at >= 0)
+        cuts = assembly.asked_cuts(assembly.not_yet_sharded(unit.module))
+        assembly.shard(unit.module, [replace(unit, name="")], group, options.agreed, cuts)
+    return True
+
+
+def _count(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh, options: Options) -> int:
+    has_host = (
+        PLATFORMS.get(mesh.device_type, Platform) is not Platform and options.host_budget != 0
+    )
+    is_chosen = (
+        isinstance(options.offload_policy, CPUOffloadPolicy) or options.memory_budget == "min"
+    )
+    params = [param for _, param in model.named_parameters(remove_duplicate=False)]
+    inside = {id(param) for layer in layers for param in layer.parameters()}
+    is_tied = sum(id(param) in inside for param in params) > len(inside)
+    if not has_host or is_chosen or is_tied or any(isinstance(each, DTensor) for each in params):
+        return 0
+    world.check_backends()
+    ranks, device = sorted(mesh.mesh.flatten().tolist()), world.device_for(mesh.device_type)
+    coordinator = coordinator_for(ranks, device)
+    platform = coordinator.peers.platform
+    total, host = coordinator.share(
+        "sharding a model", [platform.total_bytes(), platform.host_bytes], each_field(min)
+    )
+    budget = options.budget_on(total)
+    limit = budget if isinstance(budget, int) else headroom.usable_of_total(total)
+
+    def on_device(module: nn.Module) -> int:
+        return sum(p.nbytes * (1 + p.requires_grad) for p in module.parameters()) // mesh.size(-1)
+
+    working = 2 * max((sum(p.nbytes for p in each.parameters()) for each in layers), default=0)
+    if (left := on_device(model)) + working <= _TOO_MUCH * limit or working > _STAYS * limit:
+        return 0
+    count, room = 0, options.host_budget or host
+    for layer in reversed(layers):
+        room -= sum(host_bytes(p.nbytes, p.requires_grad) for p in layer.parameters()) // mesh.size(
+            -1
+        )
+        if left <= _STAYS * limit or room < 0:
+            break
+        count, left = count + 1, left - on_device(layer)
+    return count
