@@ -65,12 +65,6 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         torch.compiler.reset()
         for coordinator in (each for known in COORDINATORS.values() for each in known.values()):
             # A model that outlives its test would make later plans leave room for it.
-            if os.environ.get("LEFT") and (
-                coordinator.at_loss or coordinator.no_grad_peaks
-            ):  # DEBUG
-                gc.collect()  # DEBUG
-                if coordinator.at_loss or coordinator.no_grad_peaks:
-                    print(function, file=open("/tmp/left.log", "a"))  # DEBUG
             coordinator.at_loss.clear()
             coordinator.no_grad_peaks.clear()
         gc.collect()
