@@ -68,6 +68,27 @@ class Formula:
         self.function, self.operands = function, operands
 
 
+class Stack(Formula):
+    """The rows of each of `parts`, one part after another.
+
+    Any row costs that row of every part. So a view that is one whole part reads that part instead.
+    """
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts, count, order = parts, len(parts), parts[0].order
+        numbers = torch.arange(count, device=order.device).repeat_interleave(len(order))
+        repeated = (
+            each._replace(order=each.order.repeat(count), key=(object(),)) for each in parts
+        )
+        super().__init__(_pick, [PerRow(numbers.unsqueeze(1)), *repeated])
+
+
+def _pick(numbers: Tensor, picked: Tensor, *others: Tensor) -> Tensor:
+    for number, other in enumerate(others, start=1):
+        picked = torch.where(numbers == number, other, picked)
+    return picked
+
+
 class _Step(NamedTuple):
     function: Callable[..., Tensor]
     operands: list[Hashable]

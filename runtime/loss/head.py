@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.deadlocks import script_line
-from fsdpc.runtime.loss.formulas import Chunks, Formula, RowOp, Rows
+from fsdpc.runtime.loss.formulas import Chunks, Formula, RowOp, Rows, Stack
 from fsdpc.runtime.loss.ignored import Ignored
 from fsdpc.runtime.profiling.recorder import Profiler
 
@@ -152,6 +152,10 @@ class Buffer:
         assert self.head is not None
         rows = rows_of(view, self, view.dim() - 1)
         rows = rows if shape is None else rows.expand(shape)
+        if isinstance(self.formula, Stack) and self.rows is None and rows.is_contiguous():
+            number, offset = divmod(int(rows.storage_offset()), len(self.formula.parts[0].order))
+            if not offset and rows.numel() == len(self.formula.parts[number].order):
+                return self.formula.parts[number]
         return Rows(self.head, self.formula, rows.reshape(-1), self.steps, self._key(rows))
 
     def all_rows(self) -> Tensor:

@@ -18,7 +18,14 @@ from torch.nn import functional
 from fsdpc.runtime import compat
 from fsdpc.runtime.loss.formulas import Formula
 from fsdpc.runtime.loss.head import exact_dtype
-from fsdpc.runtime.loss.rowwise import Lazy, chunks_of, from_formula, is_rowwise, per_row
+from fsdpc.runtime.loss.rowwise import (
+    MOST_STACKED,
+    Lazy,
+    chunks_of,
+    from_formula,
+    is_rowwise,
+    per_row,
+)
 
 _REDUCTIONS = ("none", "sum", "mean")
 
@@ -86,12 +93,44 @@ def _sum(
     is_valid = all(isinstance(each, int) and -input.dim() <= each < input.dim() for each in dims)
     if others or not (is_valid and is_rowwise(input) and (dtype or input.dtype).is_floating_point):
         return None
-    if not input.is_floating_point() or input.dim() - 1 not in {d % input.dim() for d in dims}:
+    if not input.is_floating_point():
         return None
-    total = _SumOfClasses.apply(input).sum(dims, keepdim)
+    if input.dim() - 1 in {each % input.dim() for each in dims}:
+        total = _SumOfClasses.apply(input).sum(dims, keepdim)
+    elif (folded := _fold(torch.add, input, dims, keepdim)) is not None:
+        total = folded
+    else:
+        return None
     total = total / math.prod(input.shape[each] for each in dims) if is_mean else total
-    upcasts = not is_mean and input.device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    upcasts = not is_mean and _is_upcast(input)
     return total.to(dtype or (total.dtype if upcasts else input.dtype))
+
+
+def _is_upcast(input: Tensor) -> bool:
+    """A GPU's autocast gives sums in fp32."""
+    return input.device.type == "cuda" and torch.is_autocast_enabled("cuda")
+
+
+def _fold(
+    join: Callable[[Tensor, Tensor], Tensor], input: Tensor, dims: Sequence[int], keepdim: bool
+) -> Tensor | None:
+    """Reduces a short first dimension, such as that of `torch.stack`, with an elementwise op."""
+    if list(dims) not in ([0], [-input.dim()]) or input.dim() < 3:
+        return None
+    if not 1 < len(input) <= MOST_STACKED:
+        return None
+    total = functools.reduce(join, (each.to(exact_dtype(each.dtype)) for each in input.unbind()))
+    return total.unsqueeze(0) if keepdim else total
+
+
+def _logsumexp(
+    input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False, **others: Any
+) -> Tensor | None:
+    """For a mixture of distributions. torch's own backward serves one over the classes."""
+    if others or not (is_rowwise(input) and input.is_floating_point()):
+        return None
+    total = _fold(torch.logaddexp, input, [dim] if isinstance(dim, int) else dim, keepdim)
+    return total if total is None or _is_upcast(input) else total.to(input.dtype)
 
 
 def _gather(input: Tensor, dim: Any, index: Tensor, **others: Any) -> Tensor | None:
@@ -180,6 +219,7 @@ def _cross_entropy(
 REDUCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.sum, Tensor.sum), _sum),
     **dict.fromkeys((torch.mean, Tensor.mean), functools.partial(_sum, is_mean=True)),
+    **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), _logsumexp),
     **dict.fromkeys((torch.gather, Tensor.gather), _gather),
     functional.kl_div: _kl_div,
     functional.mse_loss: _mse_loss,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.compat.nested import tensors_in
-from fsdpc.runtime.loss.formulas import Chunks, Formula, PerRow, Rows
+from fsdpc.runtime.loss.formulas import Chunks, Formula, PerRow, Rows, Stack
 from fsdpc.runtime.loss.head import Buffer, Head, class_dim, exact_dtype
 
 aten = torch.ops.aten
@@ -20,6 +20,7 @@ _OVER_CLASSES |= {aten.argmin, aten.topk, aten.var, aten.std, aten.linalg_vector
 _ELEMENTWISE = {aten.where, aten.masked_fill, aten.xlogy, aten.logaddexp, aten.tanh_backward}
 _PADDING = (aten.slice_backward.default, aten.select_backward.default)
 _MOST_KEPT = 1024  # of each row, by `topk`
+MOST_STACKED = 8
 
 
 class Lazy(Tensor):
@@ -87,6 +88,8 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is aten.index_put.default and _is_scattered(*args[:3]):
         blank = torch.zeros(args[0].shape[:-1], dtype=torch.int64, device=logits.device)
         return _padded(args[2], functools.partial(blank.index_put_, args[1]))
+    if op is aten.stack.default and given.get("dim", 0) == 0:
+        return _stacked(args[0])
     if packet is aten.sum and logits is args[0]:
         return _sum(logits, dims or set(range(logits.dim())), given)
     if packet in _OVER_CLASSES and is_last and given.get("k", 0) <= _MOST_KEPT:
@@ -133,6 +136,16 @@ def _deferred(op: Any, logits: Lazy, given: dict[str, Any]) -> Any:
 def _apply(op: Any, fixed: dict[str, Any], names: list[str], classes: int, *rows: Tensor) -> Tensor:
     wide = (each.expand(-1, classes) for each in rows)
     return op(**fixed, **dict(zip(names, wide, strict=True)))
+
+
+def _stacked(parts: Sequence[Tensor]) -> Any:
+    first, lazy = parts[0], [each for each in parts if isinstance(each, Lazy)]
+    is_alike = all((each.shape, each.dtype) == (first.shape, first.dtype) for each in parts)
+    if not (is_alike and len(lazy) == len(parts) <= MOST_STACKED):
+        return NotImplemented
+    formula = Stack([each.buffer.rows_for(each) for each in lazy])
+    shape = len(parts), *first.shape
+    return from_formula(type(lazy[0]), _head(lazy[0]), formula, shape, first.dtype)
 
 
 def _over_classes(op: Any, logits: Lazy, given: dict[str, Any]) -> Any:

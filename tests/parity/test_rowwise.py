@@ -45,6 +45,14 @@ def jsd(z, t):
     )
 
 
+def stacked_jsd(z, y, t):
+    """A mixture in log space, of the tokens that have a label."""
+    own, taught = (each[:, :-1].float().log_softmax(-1) for each in (z, t))
+    mixture = torch.logsumexp(torch.stack([own - 0.4, taught - 1.1]), dim=0)
+    terms = (F.kl_div(mixture, each, reduction="none", log_target=True) for each in (own, taught))
+    return sum(terms)[y[:, 1:] > 50].sum() / 99
+
+
 WEIGHTS = torch.linspace(0.5, 2, WORDS).to(DEVICE)
 # Of the logits, the labels and a teacher's logits.
 LOSSES = {
@@ -64,6 +72,9 @@ LOSSES = {
         F.kl_div(t.log_softmax(-1), z.softmax(-1), reduction="none").sum(-1).mean()
     ),
     "jsd": lambda z, y, t: jsd(z, t) / 99,
+    "stacked jsd": stacked_jsd,
+    "an ensemble": lambda z, y, t: ce(torch.stack([t, z, z / 2]).mean(0), y),
+    "a stack, scaled": lambda z, y, t: (torch.stack([t, z]) / 2)[:, 1].logsumexp(-1).mean(),
     "mse": lambda z, y, t: F.mse_loss(z, t),
     "soft targets": lambda z, y, t: F.cross_entropy(
         z.flatten(0, 1), t.softmax(-1).flatten(0, 1), label_smoothing=0.1
