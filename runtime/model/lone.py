@@ -142,27 +142,27 @@ def _follow_copy(coordinator: Coordinator[Any], number: int) -> int | None:
     """Returns the kind of a copy that only some ranks made, or None if all did."""
     weight, peers, offer = coordinator.weights[number], coordinator.peers, _offered(number)
     shard = compat.local(weight.param).detach()
-    before, whole = offer or (shard, None)
+    new, whole = offer or (shard, None)
     old = _before_copy.get(weight)
     kind = _WHOLE if whole is not None else _OTHER
     own = [dist.get_rank(), kind] if offer else None
     count, first = peers.channel.reduce([int(bool(offer)), own], _MERGE)
     if count == len(peers.ranks):
+        shard.copy_(new)
         return None
     coordinator.copies.drop([weight])
     if first[1] == _WHOLE:
-        _before_copy.setdefault(weight, before.to("cpu", copy=True))
+        _before_copy.setdefault(weight, shard.to("cpu", copy=True))
         sent = torch.empty(weight.param.shape, dtype=shard.dtype, device=peers.device)
         if whole is not None:
             sent.copy_(whole)
         dist.broadcast(sent.view(-1).view(torch.uint8), first[0], peers.group)
         shard.copy_(part_of(sent, weight.param.device_mesh, weight.param.placements))
         return _WHOLE
-    is_old = old is not None and (not offer or torch.equal(shard.cpu(), old))
+    is_old = old is not None and (not offer or torch.equal(new.cpu(), old))
     if peers.channel.reduce(is_old, min):
         shard.copy_(_before_copy.pop(weight))
         return _UNDONE
-    shard.copy_(before)
     return _OTHER
 
 
@@ -172,8 +172,12 @@ _MERGE = each_field(operator.add, optional(min))
 def after_copy(
     coordinator: Coordinator[Any], weight: Weight, before: Tensor, whole: Tensor | None
 ) -> bool:
-    with _offering(weight.id, (before, whole)), compat.no_torch_function():
-        kind = _follow_copy(coordinator, f"a copy over {weight.name}", weight.id, in_turn=True)
+    """Takes the copy back until its turn, since another rank may still be reading the weight."""
+    with compat.no_torch_function():
+        new = (shard := compat.local(weight.param).detach()).clone()
+        shard.copy_(before)
+        with _offering(weight.id, (new, whole)):
+            kind = _follow_copy(coordinator, f"a copy over {weight.name}", weight.id, in_turn=True)
     if kind == _OTHER:
         raise RuntimeError(
             f"Only some ranks copied a sharded tensor over the parameter {weight.name}, so it "
