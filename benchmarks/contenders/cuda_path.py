@@ -30,6 +30,9 @@ class _Event:
     def record(self) -> None:
         self.seconds = time.perf_counter()
 
+    def query(self) -> bool:
+        return True
+
     def elapsed_time(self, end: "_Event") -> float:
         return (end.seconds - self.seconds) * 1e3
 
