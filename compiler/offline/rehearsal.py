@@ -7,7 +7,7 @@ import functools
 import itertools
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -33,6 +33,7 @@ from fsdpc.compiler.offline.values import keep_constants
 from fsdpc.compiler.offline.workloads.arithmetic import Arithmetic
 from fsdpc.compiler.options import Options
 from fsdpc.compiler.schedule.planning import StepCompiler
+from fsdpc.compiler.schedule.spill import spilled_count
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.communicator import Communicator
 from fsdpc.runtime.comm.startup import world
@@ -75,12 +76,21 @@ class Rehearsal:
     def chunks_loss(self) -> bool:
         return self.model_state.heads.gained()
 
+    def spilled(self, ranks: int, limit: int, host: int) -> set[int]:
+        """The ids of the weights that training would put on the host, for want of room."""
+        model, boundaries = self.model_state.model, self.model_state.boundaries
+        layers = [b for b in boundaries if b.unit.role == "layer" and b.unit.module is not model]
+        with compat.no_torch_function():
+            count = spilled_count(model, [b.unit.module for b in layers], ranks, limit, host)
+        return {weight.id for each in layers[len(layers) - count :] for weight in each.weights}
+
     def weights_among(
-        self, dense: int, experts: int, replicas: int, pads: bool, offload: bool
+        self, dense: int, experts: int, replicas: int, pads: bool, offloaded: Container[int]
     ) -> list[Weight]:
         """As the first rank would hold them, where so many ranks share each kind of weight.
 
         With `pads`, each is cut along its first dimension, as FSDP2 does unless it is told.
+        `offloaded` has the ids of those whose shards are on the host.
         """
         (own,) = self.model_state.params.groups
 
@@ -89,15 +99,16 @@ class Rehearsal:
             wider.size = size
             return wider
 
-        policy = CPUOffloadPolicy() if offload else OffloadPolicy()
-        group = replace(own, meshes=[], offload_policy=policy)
+        meshes = []
         for ranks in (dense, experts):
-            group.meshes.append(comms := MeshComms([], 1, replica_comm=comm(replicas)))
+            meshes.append(comms := MeshComms([], 1, replica_comm=comm(replicas)))
             comms.comm = comms.gather_comm = comms.reduce_comm = comm(ranks)
+        policies = OffloadPolicy(), CPUOffloadPolicy()
+        groups = [replace(own, meshes=meshes, offload_policy=each) for each in policies]
         weights = []
         with compat.no_torch_function():
             for old in self.model_state.weights:
-                comms = group.meshes[self.split.get(old.name, False)]
+                group, comms = groups[old.id in offloaded], meshes[self.split.get(old.name, False)]
                 dim = 0 if pads else choose_dim(old.shape, comms.comm.size)
                 layout = PlainLayout(old.shape, dim, own.mesh, comms.comm)
                 weights.append(weight := Weight(layout, [], group, comms))

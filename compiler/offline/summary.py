@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from fsdpc.compiler.offline.accuracy import Accuracy, accuracy_of
@@ -124,7 +124,7 @@ def _notes(planner: Planner, job: Job) -> list[str]:
 
 
 def _fsdp2_notes(planner: Planner, job: Job, fsdp2: Outcome) -> Iterator[str]:
-    state = planner.state(job, pads=True)
+    state = planner.state(replace(job, host_budget=0), pads=True)
     whole = state.shards + state.reference + state.update.state + 2 * state.gradients
     if fsdp2.fits_device and job.optimizer == "adamw" and whole > planner.limit(job):
         yield (
@@ -144,7 +144,10 @@ def _workload_notes(planner: Planner, job: Job) -> Iterator[str]:
     if job.host_budget is None and not job.offload and planner.plan(job)[0].host_bytes:
         limit = show_bytes(planner.host_limit(job))
         yield f"The host is assumed to spare {limit} for each rank. --host-budget changes that."
-    if job.offload:
+    offloaded = [w.layer for w in planner.weights(job) if w.group.offloads]
+    if offloaded and not job.offload:
+        yield f"The shards of {offloaded[0]} to {offloaded[-1]} do not fit, and are on the host."
+    if offloaded:
         yield f"The host's optimizer is assumed to move {HOST_MEMORY / 1e9:g} GB/s for each rank."
     config = getattr(model, "config", None)
     most = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)

@@ -54,10 +54,7 @@ def _count(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh, options:
     is_chosen = (
         isinstance(options.offload_policy, CPUOffloadPolicy) or options.memory_budget == "min"
     )
-    params = [param for _, param in model.named_parameters(remove_duplicate=False)]
-    inside = {id(param) for layer in layers for param in layer.parameters()}
-    is_tied = sum(id(param) in inside for param in params) > len(inside)
-    if not has_host or is_chosen or is_tied or any(isinstance(each, DTensor) for each in params):
+    if not has_host or is_chosen or any(isinstance(p, DTensor) for p in model.parameters()):
         return 0
     world.check_backends()
     ranks, device = sorted(mesh.mesh.flatten().tolist()), world.device_for(mesh.device_type)
@@ -68,19 +65,28 @@ def _count(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh, options:
     )
     budget = options.budget_on(total)
     limit = budget if isinstance(budget, int) else headroom.usable_of_total(total)
+    return spilled_count(model, layers, mesh.size(-1), limit, options.host_budget or host)
+
+
+def spilled_count(
+    model: nn.Module, layers: Sequence[nn.Module], ranks: int, limit: int, host: int
+) -> int:
+    """How many of the last layers go to the host. `limit` and `host` are one rank's bytes."""
 
     def on_device(module: nn.Module) -> int:
-        return sum(p.nbytes * (1 + p.requires_grad) for p in module.parameters()) // mesh.size(-1)
+        return sum(p.nbytes * (1 + p.requires_grad) for p in module.parameters()) // ranks
 
     working = 2 * max((sum(p.nbytes for p in each.parameters()) for each in layers), default=0)
     if (left := on_device(model)) + working <= _TOO_MUCH * limit or working > _STAYS * limit:
         return 0
-    count, room = 0, options.host_budget or host
+    inside = {id(param) for layer in layers for param in layer.parameters()}
+    uses = (id(param) for _, param in model.named_parameters(remove_duplicate=False))
+    if sum(each in inside for each in uses) > len(inside):  # two groups cannot share a weight
+        return 0
+    count = 0
     for layer in reversed(layers):
-        room -= sum(host_bytes(p.nbytes, p.requires_grad) for p in layer.parameters()) // mesh.size(
-            -1
-        )
-        if left <= _STAYS * limit or room < 0:
+        host -= sum(host_bytes(p.nbytes, p.requires_grad) for p in layer.parameters()) // ranks
+        if left <= _STAYS * limit or host < 0:
             break
         count, left = count + 1, left - on_device(layer)
     return count

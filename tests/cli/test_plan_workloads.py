@@ -175,3 +175,21 @@ def test_images_run_the_vision_tower(kind, tmp_path, refusal, capsys):
     capsys.readouterr()
     flags = "--world-size 2 --device h100 --seq 8 --images 2 --image-size 56"
     assert "takes 10 tokens of each row" in refusal(tmp_path, flags)
+
+
+class Stack(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.Linear(2048, 2048, bias=False) for _ in range(128)))
+
+
+def test_shards_that_do_not_fit_are_forecast_on_the_host():
+    """A rank's shards take 256 MiB, and so do its gradients."""
+    planner = Planner(Source("model", lambda: (Stack(), torch.empty(8, 2048))), None, H100)
+    job = Job(8, param_dtype="float32", compiled_layers=False, budget=480 << 20)
+    outcome = planner.plan(job)[0]
+    assert outcome.fits and planner.may_fit(job)
+    assert outcome.peak_bytes_by_kind["shards"] == 48 * 2 << 20  # 40%, with their gradients
+    assert outcome.host_bytes >= 4 * 80 * 2 << 20
+    assert outcome.optimizer_seconds < planner.plan(replace(job, offload=True))[0].optimizer_seconds
+    assert not planner.plan(replace(job, host_budget=0))[0].fits
+    assert not fsdp2_of(planner, job).fits

@@ -47,6 +47,7 @@ def _column(planner: Planner, job: Job) -> Outcome:
 
 def _hopeful_policies(planner: Planner, job: Job) -> tuple[str, ...]:
     """Each takes a trace, and that of `job` may show that some cannot fit."""
+    job = replace(job, host_budget=0)  # FSDP2 has no host tier
     rehearsal, limit = planner.rehearsal(job), planner.limit(job)
     if not (layers := set(rehearsal.layers)):
         return POLICIES[:1]

@@ -24,7 +24,7 @@ from fsdpc.compiler.offline.platform import OfflinePlatform
 from fsdpc.compiler.offline.rehearsal import Rehearsal, rehearse
 from fsdpc.compiler.offline.repeats import Unlike
 from fsdpc.compiler.offline.workloads import adapters
-from fsdpc.compiler.offline.workloads.optimizers import Update, state_sizes, update_of
+from fsdpc.compiler.offline.workloads.optimizers import state_sizes, update_of
 from fsdpc.compiler.offline.workloads.state import HOST_MEMORY, State
 from fsdpc.compiler.schedule.importer import declare, import_step, source_of
 from fsdpc.compiler.schedule.lowering import (
@@ -140,7 +140,20 @@ class Planner:
     def weights(self, job: Job, pads: bool = False) -> list[Weight]:
         dense, experts = job.rings
         ranks = dense.ranks, experts.ranks, job.replicas
-        return self.rehearsal(job).weights_among(*ranks, pads, job.offload)
+        return self.rehearsal(job).weights_among(*ranks, pads, self.offloaded(job))
+
+    def offloaded(self, job: Job) -> set[int]:
+        """The ids of the weights whose shards are on the host."""
+        rehearsal = self.rehearsal(job)
+        if job.offload:
+            return {weight.id for weight in rehearsal.model_state.weights}
+        if not self._may_spill(job):
+            return set()
+        return rehearsal.spilled(job.span, self.limit(job), self.host_limit(job))
+
+    def _may_spill(self, job: Job) -> bool:
+        is_whole = job.tensor_parallel == job.expert_parallel == 1
+        return is_whole and job.budget != "min" and self.host_limit(job) > 0
 
     def links(self, job: Job) -> list[tuple[LinkCosts, str]]:
         """Of dense weights and then of experts, each with its note."""
@@ -231,7 +244,8 @@ class Planner:
         plans, copies = self.plans(job), 1 + 2 * (job.optimizer == "adamw")
         used = 0 if job.offload else plans.weight_bytes + copies * plans.trained_bytes
         moments = (copies - 1) * plans.trained_bytes // job.span * (not job.offload)
-        return used // job.span - min(moments, self.host_limit(job))
+        movable = used // job.span if self._may_spill(job) else moments
+        return used // job.span - min(movable, self.host_limit(job))
 
     def least_peak(self, job: Job) -> int:
         peak = max(min(self._lean_peaks(each)) for each in job.passes)
@@ -248,19 +262,28 @@ class Planner:
                 yield leanest_schedule(problem_of(step, replace(costs, host_state=hosted))[0]).peak
 
     def state(self, job: Job, pads: bool = False) -> State:
-        plain = replace(job, offload=False, trains=True)
-        rehearsal, weights = self.rehearsal(plain), self.weights(plain, pads)
+        rehearsal = self.rehearsal(training := replace(job, trains=True))
         # With adapters, the reference is the same model with those turned off.
         is_copied = job.reference and not job.lora
-        copy = self.weights(replace(plain, trains=False), pads) if is_copied else []
-        on_cpu = job.offload or not self.hardware.device.multiprocessors
-        state = State.of(weights, copy, update_of(job.optimizer, weights, rehearsal.layers, on_cpu))
+        weights = self._by_place(training, pads)
+        copy = self._by_place(replace(job, trains=False), pads) if is_copied else ([], [])
+        on_cpu = not self.hardware.device.multiprocessors, True
+        kept, offloaded = (
+            State.of(own, copied, update_of(job.optimizer, own, rehearsal.layers, is_cpu))
+            for own, copied, is_cpu in zip(weights, copy, on_cpu, strict=True)
+        )
         buffers = sum(each.nbytes for each in rehearsal.model_state.model.buffers())
-        return (state.offloaded() if job.offload else state).with_buffers(buffers, is_copied)
+        return kept.with_offloaded(offloaded).with_buffers(buffers, is_copied)
 
-    def _update_seconds(self, job: Job, update: Update) -> float:
-        device = self.hardware.device
-        seconds = update.moved / (HOST_MEMORY if job.offload else device.moved_bytes_per_second)
+    def _by_place(self, job: Job, pads: bool) -> tuple[list[Weight], list[Weight]]:
+        """Those on the device and those on the host, all with their sizes on a device."""
+        weights = self.weights(replace(job, offload=False, host_budget=0), pads)
+        away = self.offloaded(job)
+        return [w for w in weights if w.id not in away], [w for w in weights if w.id in away]
+
+    def _update_seconds(self, job: Job, state: State) -> float:
+        device, update = self.hardware.device, state.update
+        seconds = update.moved / device.moved_bytes_per_second + state.moved_on_host / HOST_MEMORY
         if update.flops:
             swap = Exchange(ALL_TO_ALL, update.swapped)
             seconds += device.seconds(Kernel(0, update.flops, "bfloat16"))
@@ -294,7 +317,8 @@ class Planner:
         )
         if not pads:
             sizes = state_sizes(job.optimizer, weights)
-            costs = replace(costs, host_budget=self.host_limit(job), movable=sum(sizes))
+            host = max(self.host_limit(job) - state.host * (not job.offload), 0)
+            costs = replace(costs, host_budget=host, movable=sum(sizes))
             costs = replace(costs, staging=staging_bytes(sizes))
         if jams:
             threads = THREAD_BYTES * bool(self.hardware.device.multiprocessors)
@@ -328,7 +352,7 @@ class Planner:
             expert += taken * (exchange.kind == ALL_TO_ALL)
             tensor += taken * (exchange.kind != ALL_TO_ALL)
         state = self.state(job, pads=is_fsdp2)
-        optimizer = max(self._update_seconds(job, state.update), Costs.of(steps[0]).hosting_seconds)
+        optimizer = max(self._update_seconds(job, state), Costs.of(steps[0]).hosting_seconds)
         tokens = rehearsals[0].tokens * count / job.tensor_parallel  # a rank's
         rate = tokens / (seconds + optimizer)
         fullest = max(forecasts, key=lambda each: each.peak)

@@ -13,13 +13,14 @@ HOST_MEMORY = 25e9  # bytes a second for one rank's optimizer; assumed, as an ei
 
 @dataclass(frozen=True)
 class State:
-    """Bytes on the device, but for `host`."""
+    """Bytes on the device, but for the last two."""
 
     shards: int
     gradients: int
     reference: int  # the shards of a frozen copy
     update: Update
     host: int = 0
+    moved_on_host: int = 0  # by the update
 
     @staticmethod
     def of(weights: Sequence[Weight], reference: Sequence[Weight], update: Update) -> State:
@@ -27,12 +28,17 @@ class State:
         shards, gradients, copy = (sum(w.shard_bytes for w in each) for each in groups)
         return State(shards, gradients, copy, update)
 
-    def offloaded(self) -> State:
+    def with_offloaded(self, other: State) -> State:
         """An update that has products still runs those on the device."""
-        left = self.update.temporaries * bool(self.update.flops)
-        host = self.shards + self.gradients + self.reference
-        host += self.update.state + self.update.temporaries - left
-        return State(0, 0, 0, self.update._replace(state=0, temporaries=left), host)
+        own, its = self.update, other.update
+        left = its.temporaries * bool(its.flops)
+        host = other.shards + other.gradients + other.reference + its.state + its.temporaries - left
+        update = own._replace(
+            temporaries=max(own.temporaries, left),
+            flops=own.flops + its.flops,
+            swapped=own.swapped + its.swapped,
+        )
+        return replace(self, update=update, host=host, moved_on_host=its.moved)
 
     def with_buffers(self, size: int, has_reference: bool) -> State:
         """A model's buffers are neither sharded nor offloaded."""
