@@ -21,7 +21,7 @@ class Ignored:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
         self.share = 0.0  # of the labels, in the latest call that the host knows of
-        self.sent: tuple[Tensor, Callable[[], bool]] | None = None
+        self.sent: tuple[Tensor, int, Callable[[], bool]] | None = None
 
     def kept_rows(self, counted: Tensor, chunk: int, flops_of_row: int) -> Tensor | None:
         """The places of the labels that count, if they fill fewer chunks than all do."""
@@ -37,9 +37,10 @@ class Ignored:
     def _learn(self, counted: Tensor) -> None:
         platform = self.peers.platform
         if self.sent is not None:
-            if not self.sent[1]():
+            count, total, has_arrived = self.sent
+            if not has_arrived():
                 return
-            self.share = 1 - self.sent[0].item()
-        share = platform.empty_on_host((), torch.float32, pinned=True)
-        share.copy_(counted.float().mean(), non_blocking=True)
-        self.sent = share, platform.queued_work() or bool
+            self.share = 1 - count.item() / total
+        count = platform.empty_on_host((), torch.int64, pinned=True)
+        count.copy_(counted.sum(), non_blocking=True)
+        self.sent = count, len(counted), platform.queued_work() or bool

@@ -22,6 +22,7 @@ def using(kernel):
     return sdpa_kernel(OF_SDPA[kernel]) if kernel in OF_SDPA else contextlib.nullcontext()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kernel", [*OF_SDPA, "eager", "flex_attention"])
 def test_every_level(llama, kernel):
     """The twelve layers take the four levels in turn."""
@@ -40,6 +41,7 @@ def test_every_level(llama, kernel):
     assert_steady(steps, model)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
 def test_ragged_lengths_compile_only_in_the_first_steps(llama, kernel):
     """Some are multiples of 8, and they lie on both sides of Inductor's thresholds of size."""

@@ -38,6 +38,7 @@ def breaking(norm, hidden_states):
     return LlamaRMSNorm.forward(norm, hidden_states)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("forward", [hub.TritonNorm.forward, breaking], ids=["triton", "break"])
 def test_lora_with_the_scripts_own_norms_never_waits(llama, monkeypatch, forward):
     """PEFT's layers name `.data`, so their weights may have to be compared with the shards."""

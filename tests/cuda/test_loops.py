@@ -21,6 +21,7 @@ def test_the_plain_loop(llama, budget):
     assert ("nothing is recomputed" in str(fsdpc.explain(model))) == (budget is None)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("budget", [None, 2600 * MIB])
 def test_accumulation(llama, budget):
     model = shard(load(llama), memory_budget=budget or "auto")

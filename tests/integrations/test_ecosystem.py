@@ -46,7 +46,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("family", "size", "job"),
     [

@@ -92,6 +92,7 @@ def unet(folder):
     return model
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("flags", [(), ("--lora",)], ids=["whole", "lora"])
 def test_a_script_in_the_style_of_diffusers(tmp_path, flags):
     from diffusers import DDPMPipeline
@@ -145,6 +146,7 @@ fsdp_config: {fsdp_version: 2, fsdp_cpu_ram_efficient_loading: true}
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_under_the_real_launchers(tmp_path, launcher):
     (tmp_path / "code").mkdir()

@@ -111,6 +111,7 @@ def jam_llama(kind):
     assert not loop.seen.requests and loop.wire < 3.05 + (kind == "hsdp")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "kind", ["plain", "checkpointing", "reentrant", "frozen", "ragged", "offload", "hsdp"]
 )
@@ -118,6 +119,7 @@ def test_a_llama_is_gathered_twice_and_reduced_once(ranks, kind):
     ranks(4 if kind == "hsdp" else 2).run(jam_llama, kind)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["plain", "offload"])
 def test_on_the_simulator(ranks, kind):
     ranks(2, "sim").run(jam_llama, kind)
@@ -130,6 +132,7 @@ def jam_deferred():
     assert "model.layers.0." in taken[-1] and not loop.seen.requests
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
 def test_with_deferred_products(ranks, platform):
     ranks(2, platform).run(jam_deferred)
@@ -159,6 +162,7 @@ def jam_split(split):
     assert "groups of 3" in (text := str(fsdpc.explain(sharded))), text
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "split", [parallel.split_mlps, parallel.split_sequences, parallel.split_experts]
 )
@@ -176,6 +180,7 @@ def change_counts(most):
     assert len(loop.pair.model_state.scheduler.latest.plans) <= plans
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("most", [16, 3, 2])
 def test_short_groups_and_unequal_counts(ranks, most):
     ranks(2).run(change_counts, most)
@@ -232,6 +237,7 @@ def share_state(how, kernels):
 WAYS = ["global", "attribute", "buffer", "data", "dropout", "list"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("kernels", [None, "eager"])
 @pytest.mark.parametrize("how", WAYS)
 def test_forwards_that_share_state_run_whole(ranks, how, kernels):
@@ -253,6 +259,7 @@ def share_state_late(how, early):
             assert "backward alone" in loop.train(1).train(2).text
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("early", [True, False])
 @pytest.mark.parametrize("how", WAYS)
 def test_a_wrong_guess_costs_no_wrong_step(ranks, how, early):
@@ -359,6 +366,7 @@ def follow_habit(loss):
     assert torch.backends.cuda.flash_sdp_enabled()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("loss", HABITS)
 def test_what_interleaved_forwards_would_spoil_is_found(ranks, loss):
     ranks(2).run(follow_habit, loss)

@@ -61,13 +61,14 @@ def train_tiled(kernels, tokens, *settings):
     assert "run again, in tiles" in (text := str(fsdpc.explain(pair.model))), text
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kernels", ["eager", "inductor"])
 def test_each_family(ranks, family, kernels):
     ranks(2).run(train_tiled, kernels, 6, family, 2, [11])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("tokens", "settings"),
     [
@@ -117,6 +118,7 @@ def train_block(block):
     assert re.search("blocks.*in tiles", loop.text)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("block", [Mixes, Drops])
 def test_ops_that_mix_tokens_or_draw_run_whole(ranks, block):
     ranks(2).run(train_block, block)

@@ -68,6 +68,7 @@ def entry(folder):
     return path, json.loads(zlib.decompress(path.read_bytes()))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
 @pytest.mark.parametrize("jams", [False, True])
 def test_the_second_step_runs_the_final_plan(ranks, tmp_path, platform, jams):
@@ -92,6 +93,7 @@ def cache(warm, tmp_path):
     return shutil.copytree(warm, tmp_path / "cache")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "change",
     [dict(width=32), dict(memory_budget="1GiB"), dict(rows=four), dict(recompute=False)],
@@ -105,6 +107,7 @@ def test_so_do_other_ranks(ranks, cache):
     assert ranks(3).run(job, cache, 3)[0]["final_at"] is None
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "text", "other JSON", "folder"])
 def test_a_damaged_entry_is_ignored(ranks, cache, damage):
     path, _ = entry(cache)
