@@ -66,6 +66,7 @@ class Head:
         self.tokens, self.classes = len(hidden), len(weight)
         self.chunk = chunk_rows(weight.shape[1], self.tokens)
         self.outcome = Outcome()
+        self.counted: object = None  # a profiler counts the weight while this lives
         self.node: Callable[[], Any] = lambda: None  # the logits' autograd node, while it lives
         self.is_observed = False  # the script wants the gradient of the logits themselves
         self.rows_to_spare = self.tokens // 4  # a budget for small reads, which are not cached

@@ -201,7 +201,7 @@ class Heads:
             head.most_bytes = iteration.choice.most
         if (profiler := head.profiler()) is not None:
             profiler.watch(hidden)
-            profiler.outlives_site(matrix)
+            head.counted = profiler.outlives_site(matrix)
         grad = torch.is_grad_enabled()
         self.recent.append(((weight, grad), head.outcome))
         self.latest[grad] = weight.name, head.chunk, head.outcome

@@ -6,6 +6,7 @@ import contextlib
 import statistics
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -158,6 +159,12 @@ class Stopwatch(Recorder):
         return super().trace()
 
 
+@dataclass
+class _Hold:
+    size: int
+    counted: object = None
+
+
 class Profiler(Stopwatch):
     """A stopwatch that also tracks the memory of activations, which slows the step."""
 
@@ -170,7 +177,7 @@ class Profiler(Stopwatch):
         self.in_region = False
         self.largest_eager: dict[str, int] = {}
         self.live_at_start = 0
-        self.outliving: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of weights
+        self.outliving = weakref.WeakValueDictionary[int | None, _Hold]()  # by a weight's storage
         self.work, self.work_again = 0.0, list[float]()  # of this site: all, and at each level
         self.products: dict[int, float] = {}  # the work of this site's, by the id of their weight
         self.operand_work = 0.0  # of copying what they read
@@ -181,10 +188,9 @@ class Profiler(Stopwatch):
     def begin(self, kind: str, label: str = "") -> None:
         self._end_site()
         super().begin(kind, label)
-        for storage in list(self.outliving):
-            if compat.id_of_storage(storage) not in self.weights:
-                self.outliving.discard(storage)
-                self._count(storage)
+        for key, hold in list(self.outliving.items()):
+            if hold.counted is None and key not in self.weights:
+                hold.counted = self.count_as_live(hold.size)
         self.site.peak = self.live_at_start = self.live
         self.work, self.work_again, self.products, self.operand_work = 0.0, [], {}, 0.0
 
@@ -222,13 +228,14 @@ class Profiler(Stopwatch):
             return 0
         return self._count(tensor.untyped_storage())
 
-    def outlives_site(self, weight: Tensor) -> None:
-        """Counts an unsharded weight as an activation once its site has released it.
-
-        Until then the plan already counts the weight.
+    def outlives_site(self, weight: Tensor) -> object:
+        """Counts an unsharded weight as an activation, from when its site releases it until the
+        returned token is freed. A plan that keeps the weight for longer counts that itself.
         """
-        if not self.watch(weight):
-            self.outliving.add(weight.untyped_storage())
+        key = compat.storage_id(weight)
+        if key not in self.outliving and self.watch(weight):
+            return None
+        return self.outliving.setdefault(key, _Hold(weight.untyped_storage().nbytes()))
 
     def forget(self, tensor: Tensor | None) -> None:
         """Stops counting `tensor` as an activation, although it stays alive."""

@@ -15,9 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from fsdpc.passes.planner.forecast import MemoryBudgetError
+from fsdpc.runtime import compat
 from fsdpc.runtime.loss import ignored, products
 from fsdpc.runtime.loss.lazy import LazyLogits
 from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.profiling.recorder import Profiler
+from fsdpc.runtime.profiling.trace import Size
 from tests.runtime.test_budget import allocator_peak
 from tests.support import models, sim
 from tests.support.oracle import Pair, shard, traffic
@@ -602,3 +605,15 @@ def count_rows(reduction, kept):
 )
 def test_tokens_whose_label_is_ignored_are_not_computed(ranks, platform, reduction, kept, rows):
     assert ranks(2, platform).run(count_rows, reduction, kept) == [rows] * 2
+
+
+def test_a_heads_weight_is_an_activation_only_while_its_logits_hold_it():
+    """A plan that keeps it for the next microbatch counts it by itself."""
+    weight = torch.empty(CLASSES, WIDTH)
+    profiler = Profiler(Size(), mock.Mock(tape=None), in_use := {compat.storage_id(weight)})
+    holds = [profiler.outlives_site(weight) for _ in range(2)]
+    in_use.clear()
+    profiler.begin("loss")
+    assert profiler.live == weight.nbytes
+    holds.clear()
+    assert profiler.live == 0
