@@ -145,4 +145,4 @@ def test_the_first_allocation_comes_after_the_ranks_have_met(ranks, kind):
 )
 def test_every_allocation_may_fail(ranks, kind, case, sweep):
     counts = ranks(size_for(CASES[case]), "sim").run(sweep, kind, case)
-    assert counts[0] > (15 if sweeps.EVERY_POINT else 15 // STRIDE)
+    assert counts[0] >= (16 if sweeps.EVERY_POINT else 16 // STRIDE)

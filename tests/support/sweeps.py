@@ -3,6 +3,7 @@
 The seed comes from the commit, so a run can be repeated, and no case is left out for ever.
 """
 
+import itertools
 import os
 import random
 import subprocess
@@ -23,14 +24,12 @@ EVERY_POINT = SETTING == "all"
 
 
 def points(stride, name):
-    """Rising integers without end, `stride` apart on average, and the same on every rank.
+    """Rising integers without end, one of every `stride`, and the same on every rank.
 
     The gaps vary, because a fixed one could meet the same point of every layer.
     """
-    chance, point = random.Random(f"{SETTING} {name}"), -1
-    while True:
-        point += 1 if EVERY_POINT else chance.randint(1, 2 * stride - 1)
-        yield point
+    chance, stride = random.Random(f"{SETTING} {name}"), 1 if EVERY_POINT else stride
+    return (start + chance.randrange(stride) for start in itertools.count(0, stride))
 
 
 def share(cases, index, count, name):
