@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fsdpc.compiler.capture.footprint import Footprint
 from fsdpc.compiler.capture.levels import Levels
+from fsdpc.compiler.capture.masks import attention_with_aligned_mask
 from fsdpc.compiler.capture.placement import Placement, run_tiled
 from fsdpc.compiler.capture.products import WeightGradients
 from fsdpc.compiler.capture.slices import unsaved_inputs
@@ -256,6 +258,7 @@ class Regions:
         self.allowance: Callable[[], int] | None = lambda: 1 << 62
         self.room: Callable[[], Room] | None = None  # None rules out tiles and the host
         self.has_host = False
+        self.attention_widths: dict[str, int] = {}  # by region, for `fsdpc.stats`
         self.graphs = 0  # captured
         self.compiled = 0
 
@@ -270,6 +273,7 @@ class Regions:
             region = Region(
                 f"region_{self.compiled}", graph, inputs, *settings, self.room, self.has_host
             )
+            self.attention_widths[region.name] = _attention_width(graph)
             self.compiled += 1
             alike.append(region)
         elif dump is not None:
@@ -286,6 +290,15 @@ def _present_autocast(device: torch.device) -> Callable[[], Any]:
     kind = "cpu" if device.type == "meta" else device.type
     dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     return functools.partial(torch.autocast, kind, dtype, is_on)
+
+
+def _attention_width(graph: GraphModule) -> int:
+    """The heads times their size, summed over the graph's calls of attention."""
+    kernels = torch.nn.functional.scaled_dot_product_attention, attention_with_aligned_mask
+    graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
+    calls = (node for each in graphs for node in each.nodes if node.target in kernels)
+    shapes = (list(map(compat.size_hint, node.meta["example_value"].shape)) for node in calls)
+    return sum(math.prod(shape[1:-2]) * shape[-1] for shape in shapes)
 
 
 def _new_nodes(args: Sequence[Any], outputs: Sequence[Any]) -> set[Any]:

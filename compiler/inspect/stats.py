@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.profiling.calibrate import measure_device
 from fsdpc.runtime.profiling.peaks import peak_flops_of
+from fsdpc.runtime.profiling.trace import FORWARD
 from fsdpc.runtime.tensors.owners import weight_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -109,7 +111,7 @@ def _flops(state: ModelState) -> tuple[float, float]:
         found if isinstance(found := getattr(config, name, 0), int) else 0
         for name in (*names, "num_experts_per_tok")
     )
-    per_pair = 12.0 * layers * (heads * head or width)
+    per_pair, has_stacks = 12.0 * layers * (heads * head or width), False
     for module in (each for each in state.model.modules() if not isinstance(each, _LOOKUPS)):
         if isinstance(module, _CONVOLUTIONS):
             return math.nan, math.nan
@@ -119,7 +121,17 @@ def _flops(state: ModelState) -> tuple[float, float]:
             *stack, rows, columns = (0, 0, *weight.param.shape)[-max(weight.param.dim(), 2) :]
             used = (experts or math.prod(stack)) if stack else 1
             per_token += (6 if weight.trainable else 4) * used * rows * columns
-    return per_token, per_pair
+            has_stacks |= bool(stack)
+    if experts and not has_stacks:  # nothing says which modules are the experts
+        return math.nan, math.nan
+    return per_token, per_pair or 12.0 * _captured_attention_width(state)
+
+
+def _captured_attention_width(state: ModelState) -> int:
+    cache, compiler = state.scheduler.latest, cast(StepCompiler, state.compiler)
+    sites = cache.trace.sites if cache and cache.trace else []
+    names = (name for site in sites if site.kind == FORWARD for name in site.regions)
+    return sum(compiler.capture.regions.attention_widths.get(name, 0) for name in names)
 
 
 def _peak_flops(state: ModelState) -> float:

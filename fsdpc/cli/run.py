@@ -9,15 +9,12 @@ import runpy
 import sys
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from fsdpc.cli.errors import CommandError
 from fsdpc.compiler.options import Options
-from fsdpc.integrations.launch import Launch
-from fsdpc.runtime.model import lone
+from fsdpc.integrations.launch import Launch, serve_lone_ranks
 from fsdpc.runtime.model.optimizers import steps
-from fsdpc.runtime.model.sharding import ranks
 
 _OPTIONS = {
     "memory_budget": "of each device: auto, min, a size such as 60G, or a share such as 80%%",
@@ -82,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
             "of your own, or in Lightning's configure_model, add "
             'model = torch.compile(model, backend="fsdpc").'
         )
-    _serve_lone_ranks()
+    serve_lone_ranks()
     return 0
 
 
@@ -107,12 +104,3 @@ def _check_exists(target: str, is_module: bool) -> None:
     if not exists:
         fix = "Check its name, and that it is installed" if is_module else "For a module, add -m"
         raise CommandError(f"There is no {'module' if is_module else 'file'} {target!r}. {fix}.")
-
-
-def _serve_lone_ranks() -> None:
-    """The first rank may still be saving the model. See Note [Lone ranks]."""
-    for each in (
-        ranks.COORDINATORS.get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
-    ):
-        if each.failure is None:
-            each.share(lone.WAITING)

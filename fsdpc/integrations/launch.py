@@ -10,6 +10,7 @@ import importlib.abc
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
@@ -17,9 +18,14 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
+from fsdpc.compiler.options import Options
 from fsdpc.integrations import internals, loading, parallel
+from fsdpc.integrations.models import OF_ONE_MODEL
 from fsdpc.integrations.prepare import prepare
+from fsdpc.runtime.model import lone
+from fsdpc.runtime.model.sharding import ranks
 
 Stock = Callable[..., Any]
 _TRAINER_METHODS = ("train", "evaluate", "predict", "save_model")
@@ -27,7 +33,7 @@ _TRAINER_METHODS = ("train", "evaluate", "predict", "save_model")
 
 class Launch(importlib.abc.MetaPathFinder):
     def __init__(self, options: dict[str, Any], load: str) -> None:
-        self.options, self.replaces_fsdp = options, False
+        self.options, self.replaces_fsdp, self.has_compiled = options, False, False
         self.patches: dict[str, list[tuple[str, str, Callable[..., Any]]]] = {
             "accelerate.state": [("PartialState", "__init__", _start_ranks)],
             "accelerate.accelerator": [("Accelerator", "__init__", self._make_accelerator)],
@@ -70,6 +76,9 @@ class Launch(importlib.abc.MetaPathFinder):
                 "Accelerate's config asks for DeepSpeed, and fsdpc does the sharding itself. "
                 "Launch with torchrun, or with a config for several GPUs or for FSDP."
             )
+        internals.wrap(torch, "compile", self._compile)
+        internals.wrap(dist, "barrier", _barrier)
+        internals.wrap(dist, "destroy_process_group", _destroy_group)
         for name in self.patches.keys() & sys.modules.keys():
             self._patch(sys.modules[name])
         sys.meta_path.insert(0, self)
@@ -96,6 +105,22 @@ class Launch(importlib.abc.MetaPathFinder):
         if not self.replaces_fsdp and os.environ.get("RANK", "0") == "0":
             print(f"fsdpc: sharding in place of the FSDP that {source} asks for.", file=sys.stderr)
         self.replaces_fsdp = True
+
+    def _compile(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """The flags also reach a model that the script shards itself."""
+        if kwargs.get("backend") != "fsdpc":
+            return stock(*args, **kwargs)
+        own, ours = Options.parse(kwargs.get("options")), Options.parse(self.options)
+        options = {k: v for k, v in (kwargs.get("options") or {}).items() if v is not None}
+        for name in self.options.keys() - (OF_ONE_MODEL if self.has_compiled else ()):
+            if name in options and getattr(own, name) != getattr(ours, name):
+                raise ValueError(
+                    f"The script gives options[{name!r}] = {options[name]!r}, and a flag of fsdpc "
+                    f"run gives {self.options[name]!r}. Remove one of them."
+                )
+            options[name] = self.options[name]
+        self.has_compiled = True
+        return stock(*args, **kwargs | {"options": options})
 
     def _make_accelerator(self, stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(stock).bind(accelerator, *args, **kwargs)
@@ -134,6 +159,28 @@ class Launch(importlib.abc.MetaPathFinder):
             return stock(trainer, *args, **kwargs)
         prepare(trainer)
         return getattr(ShardedTrainer, stock.__name__)(trainer, *args, **kwargs)
+
+
+def serve_lone_ranks() -> None:
+    """Comes before a wait for all ranks, of which one may be saving. See Note [Lone ranks]."""
+    if dist.is_initialized() and threading.current_thread() is threading.main_thread():
+        for each in list(ranks.COORDINATORS.get(dist.group.WORLD, {}).values()):
+            if each.failure is None and not (each.scopes or lone.is_serving()):
+                each.share(lone.WAITING)
+
+
+def _barrier(stock: Stock, group: Any = None, async_op: bool = False, *args: Any, **kw: Any) -> Any:
+    if group in (None, dist.group.WORLD) and not async_op:
+        serve_lone_ranks()
+    return stock(group, async_op, *args, **kw)
+
+
+def _destroy_group(stock: Stock, group: Any = None) -> None:
+    """A rank that is failing or exiting must not wait for the others."""
+    is_ending = sys.exc_info()[1] is not None or not threading.main_thread().is_alive()
+    if group in (None, dist.group.WORLD) and not is_ending:
+        serve_lone_ranks()
+    stock(group)
 
 
 def _start_ranks(stock: Stock, state: Any, cpu: bool = False, **kwargs: Any) -> None:

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from fsdpc.pretrained.conversions import Conversion
 from fsdpc.pretrained.deferred import deferred
 from fsdpc.pretrained.filling import Filling, follow
 from fsdpc.pretrained.skeleton import Skeleton
-from fsdpc.pretrained.storage.formats import Entry, read_tensors
+from fsdpc.pretrained.storage.formats import Entry, read_for_later
 from fsdpc.runtime.comm.platform import Platform
 
 # A trainer puts a whole model on the device before it is sharded, and perhaps a second one.
@@ -38,23 +37,15 @@ def most_bytes(load: str) -> float:
     return min(sizes)
 
 
-def for_transformers(
-    load: str,
-    stock: Callable[..., Any],
-    model: nn.Module,
-    state_dict: Any,
-    files: Any,
-    config: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def for_transformers(load: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """transformers itself checks the keys, chooses the dtypes and initialises what is missing."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    devices = set((config.device_map or {"": _CPU}).values())
-    is_plain = state_dict is None and not (
-        config.hf_quantizer or config.device_mesh or args or kwargs
+    model, state_dict, files, config, *rest = (
+        inspect.signature(stock).bind(*args, **kwargs).arguments.values()
     )
+    devices = set((config.device_map or {"": _CPU}).values())
+    is_plain = state_dict is None and not (config.hf_quantizer or config.device_mesh or rest)
     is_plain &= len(devices) == 1 and devices.isdisjoint(("disk", "meta", torch.device("meta")))
     # A `key_mapping` pairs other keys than `Filling` would.
     is_plain &= len(config.weight_mapping or ()) == len(get_model_conversion_mapping(model))
@@ -66,7 +57,7 @@ def for_transformers(
         if dtypes.keys() <= {name for _, name in filling.chosen.values()}:
             _defer(model, filling, dtypes, torch.device(devices.pop()))
             return result
-    return stock(model, state_dict, files, config, *args, **kwargs)
+    return stock(*args, **kwargs)
 
 
 def for_diffusers(load: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +82,7 @@ def _filling_if_large(model: nn.Module, files: Iterable[str] | None, load: str) 
     if not files or sum(each.nbytes for each in model.parameters()) <= most_bytes(load):
         return None
     try:
-        stored = {key: each for file in files for key, each in read_tensors(Path(file)).items()}
+        stored = {key: each for file in files for key, each in read_for_later(file).items()}
         filling = Filling(skeleton := Skeleton(model), skeleton.state(), stored)
     except ValueError:
         return None

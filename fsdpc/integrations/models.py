@@ -17,7 +17,7 @@ from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.model.assembly import inner_model_states, set_precision
 from fsdpc.runtime.model.interceptor import model_state_for
 
-_OF_ONE_MODEL = ("layers", "dump")
+OF_ONE_MODEL = ("layers", "dump")
 _OTHER_DATA = (
     "The mesh {} has {} rank(s), but Accelerate gives different data to {}. Give a mesh of those "
     "ranks, or none. For tensor parallelism, give Accelerate a ParallelismConfig with its tp_size."
@@ -58,7 +58,7 @@ class Sharder:
             )
         options = dict(self.options)
         if self.first not in (None, type(model)):
-            options = {name: each for name, each in options.items() if name not in _OF_ONE_MODEL}
+            options = {name: each for name, each in options.items() if name not in OF_ONE_MODEL}
         if not inner:
             options = self.shared | parallel.take_from_fsdp2(model) | options
             if (own := parallel.data_mesh(model, self.layout, self.device.type)) is not None:

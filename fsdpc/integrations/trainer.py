@@ -21,6 +21,7 @@ from fsdpc.pretrained.load import load_pretrained
 from fsdpc.pretrained.save import save_pretrained
 from fsdpc.pretrained.together import settled_state, together
 from fsdpc.runtime import compat
+from fsdpc.runtime.model import lone
 from fsdpc.runtime.model.interceptor import model_state_for
 
 
@@ -81,16 +82,20 @@ def _is_of_sentences(trainer: Any) -> bool:
 
 
 class ShardedTrainer(Trainer):
-    """Every rank takes part in each of these. `internals.py` gives some their private names."""
+    """`internals.py` gives some of these methods their private names."""
 
     is_evaluating = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = output_dir or self.args.output_dir
-        if not _is_of_sentences(self):
+        state = settled_state(self.model, "save_model")
+        if state.serves_lone_ranks() and not lone.have_all_come(state.coordinator, "save_model"):
+            if self.args.should_save:
+                internals.write_state_dict(self, folder, self.model.state_dict())
+        elif not _is_of_sentences(self):
             internals.write_model(self, folder)
         else:  # its model has a layout of its own, which the first rank writes as under DDP
-            with together(settled_state(self.model, "save_model"), "save_model"):
+            with together(state, "save_model"):
                 if self.args.should_save:
                     internals.write_model(self, folder)
         if self.args.push_to_hub and not _internal_call:

@@ -5,6 +5,9 @@ Note [Deferred parameters]
 it. So each parameter is a tensor on `meta` that says it is on its device. Moving or casting it
 changes only what it says. Any other use reads that one parameter whole, and from then on it is a
 plain one. Sharding reads only this rank's rows of those that are left.
+
+`torch.tensor`, `torch.as_tensor` and a plain tensor's `.data =` ask no subclass. The first two give
+a tensor on `meta`, whose values raise when they are read, and the third raises.
 """
 
 from __future__ import annotations

@@ -63,6 +63,8 @@ On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulatio
     `create_optimizer`, so that the groups are the same in every layout. `log`, as above.
 Under `fsdpc run`
     What `Launch.patches` lists, in fsdpc/integrations/launch.py.
+    `torch.compile`, so that the flags reach a model that the script shards itself.
+    `barrier` and `destroy_process_group`, so that a waiting rank serves one that works alone.
 """
 
 from __future__ import annotations

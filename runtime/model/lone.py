@@ -122,11 +122,15 @@ def _count_askers(coordinator: Coordinator[Any], what: str) -> int:
     return coordinator.peers.channel.reduce(int(bool(_offered(what))), operator.add)
 
 
+def have_all_come(coordinator: Coordinator[Any], what: str) -> bool:
+    with _offering(what, True):
+        return _count_askers(coordinator, what, what) == len(coordinator.peers.ranks)
+
+
 @contextlib.contextmanager
 def first_of_all(coordinator: Coordinator[Any], what: str) -> Iterator[bool]:
     """Yields whether to do `what`. If all ranks come here, the first does it and the rest serve."""
-    with _offering(what, True):
-        are_all = _count_askers(coordinator, what, what) == len(coordinator.peers.ranks)
+    are_all = have_all_come(coordinator, what)
     try:
         yield not are_all or coordinator.peers.channel.rank == 0
     finally:

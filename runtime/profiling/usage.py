@@ -11,11 +11,13 @@ of its host in agreements, and those of its compute stream for collectives.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
@@ -57,6 +59,31 @@ class MeasuredStep:
     tally: Tally | None = None
 
 
+class _Packing:
+    """Finds how long the sequences are that a row packs, from their positions."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers, self.latest = peers, math.inf
+        self.pending: tuple[Tensor, Any] | None = None  # a mean on its way to the host
+
+    def length(self, positions: Tensor) -> float:
+        """That of a token's sequence, on average. On a GPU it is an earlier batch's."""
+        self._read()
+        if self.pending is None:
+            with compat.no_dispatch_modes():
+                mean = self.peers.platform.empty_on_host((), torch.float32, pinned=True)
+                mean.copy_(positions.mean(dtype=torch.float32), non_blocking=True)
+            self.pending = mean, self.peers.streams.mark()
+            self._read()
+        return self.latest
+
+    def _read(self) -> None:
+        if self.pending is not None:
+            mean, mark = self.pending
+            if self.peers.streams.seconds_if_passed(mark, mark) is not None:
+                self.latest, self.pending = 2 * mean.item() + 1, None
+
+
 class Usage:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
@@ -64,6 +91,7 @@ class Usage:
         self.steps: deque[MeasuredStep] = deque(maxlen=2 * WINDOW)  # a GPU may be some behind
         self.count = 0
         self.exposed = 0.0  # seconds, in the latest step that timed its stalls
+        self.packing = _Packing(peers)
 
     def count_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Adds the tokens of a training forward."""
@@ -73,7 +101,11 @@ class Usage:
         rows, length = _rows_and_length(kwargs.get("input_ids"), (args, kwargs))
         step.calls += 1
         step.tokens += rows * length
-        step.pairs += rows * length * length
+        is_packed = kwargs.get("attention_mask") is None and length > 1
+        if is_packed and isinstance(positions := kwargs.get("position_ids"), Tensor):
+            step.pairs += round(rows * length * min(self.packing.length(positions), length))
+        else:
+            step.pairs += rows * length * length
 
     def end_step(self, is_final: bool) -> Tally | None:
         """Returns this rank's tally, which is then to be merged and given to `take`."""

@@ -101,6 +101,41 @@ def test_the_host_never_waits_for_them(ranks):
         assert math.isnan(found.mfu) and "fsdpc/mfu" not in found.as_dict()  # an unknown card
 
 
+class Attends(nn.Linear):
+    def forward(self, x):
+        heads = super().forward(x).unflatten(-1, (3, 4)).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(*[heads] * 3).transpose(1, 2).flatten(2)
+
+
+def flops_of_a_token(kind):
+    ids = models.tokens(0, ROWS, LENGTH)
+    if kind == "own attention":
+        model, inputs = shard(nn.Sequential(Attends(12, 12), Attends(12, 12))), {}
+    else:
+        model, inputs = shard(models.llama(2)[0], kernels=None), dict(input_ids=ids, labels=ids)
+    if kind == "packed":
+        inputs["position_ids"] = torch.arange(LENGTH).repeat(ROWS).to(ids.device)
+        inputs = {name: each.view(1, -1) for name, each in inputs.items()}
+
+    def backward(_):
+        (model(**inputs).loss if inputs else model(torch.ones(ROWS, LENGTH, 12)).sum()).backward()
+
+    train(model, backward, 4)
+    with mock.patch.object(module, "_peak_flops", lambda _: 1):
+        return (found := fsdpc.stats(model)).mfu * dist.get_world_size() / found.tokens_per_second
+
+
+def test_attention_counts_without_a_config(ranks):
+    expected = 2 * (6 * 12 * 12 + 12 * 12 * LENGTH)
+    assert ranks(2).run(flops_of_a_token, "own attention")[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "sim"])
+def test_packed_sequences_count_as_rows_do(ranks, platform):
+    rows, packed = (ranks(2, platform).run(flops_of_a_token, k)[0] for k in ("rows", "packed"))
+    assert packed == pytest.approx(rows)
+
+
 def with_convolutions():
     model = shard(nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1)))
     model.config = argparse.Namespace(num_attention_heads=None, head_dim=[1])  # as diffusers'

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import pickle
+import shutil
 from unittest import mock
 
 import pytest
@@ -151,3 +152,31 @@ def test_by_default_only_a_large_model_stays_in_its_files(saved, free, is_deferr
 def test_a_checkpoint_that_does_not_fit_gets_the_librarys_error(saved):
     with deferring(), pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         AutoModelForCausalLM.from_pretrained(saved / "llama", intermediate_size=8)
+
+
+@pytest.mark.parametrize("fate", ["replaced", "removed", "left", "overwritten"])
+def test_its_files_may_change_meanwhile(saved, tmp_path, monkeypatch, fate):
+    expected = AutoModelForCausalLM.from_pretrained(saved / "llama").state_dict()
+    folder = shutil.copytree(saved / "llama", tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    with deferring():
+        model = AutoModelForCausalLM.from_pretrained("model")
+    for file in folder.glob("*.safetensors"):
+        if fate in ("replaced", "removed"):
+            file.unlink()
+        if fate in ("replaced", "overwritten"):
+            file.write_bytes(bytes((saved / "llama" / file.name).stat().st_size))
+    monkeypatch.chdir(saved if fate == "left" else tmp_path)
+    is_lost = fate == "overwritten"
+    with pytest.raises(OSError, match="--load whole") if is_lost else contextlib.nullcontext():
+        jobs.assert_same({name: each + 0 for name, each in model.state_dict().items()}, expected, 0)
+
+
+def test_a_folder_of_adapters_loads(saved, tmp_path):
+    adapted = with_adapters(AutoModelForCausalLM.from_pretrained(saved / "llama"))
+    for param in (each for each in adapted.parameters() if each.requires_grad):
+        torch.nn.init.normal_(param)
+    adapted.save_pretrained(tmp_path)
+    with deferring():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(model(ids := models.tokens(0)).logits, adapted(ids).logits)

@@ -175,6 +175,33 @@ def test_under_the_real_launchers(tmp_path, launcher):
     assert (weight.shape, weight.dtype) == ((4, 4), dtype)
 
 
+ENDINGS = """
+import sys, torch, torch.distributed as dist
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+folder = sys.argv[1]
+data = [{"input_ids": torch.arange(8) + i, "labels": torch.arange(8) + i} for i in range(8)]
+args = TrainingArguments(folder, max_steps=2, save_strategy="no", report_to=[])
+trainer = Trainer(AutoModelForCausalLM.from_pretrained(f"{folder}/base"), args, train_dataset=data)
+trainer.train()
+trainer.save_model(f"{folder}/all")
+if trainer.is_world_process_zero():
+    trainer.save_model(f"{folder}/alone")
+dist.barrier()
+if trainer.is_world_process_zero():
+    trainer.model.save_pretrained(f"{folder}/last")
+dist.destroy_process_group()
+"""
+
+
+def test_the_first_rank_saves_alone_as_under_ddp(tmp_path):
+    jobs.model().save_pretrained(tmp_path / "base")
+    (tmp_path / "train.py").write_text(ENDINGS)
+    run(2, tmp_path / "train.py", tmp_path)
+    for name in ("alone", "last"):
+        assert_same(export(tmp_path / name), export(tmp_path / "all"), 0)
+
+
 def outcome(folder, code, *arguments):
     """The exit status or the error, and what was written to stderr."""
     import contextlib
@@ -192,6 +219,10 @@ def outcome(folder, code, *arguments):
 ARGUMENTS = "from transformers import TrainingArguments as T; T('x', {}); raise KeyError"
 LAYOUT = "from accelerate import *; Accelerator(parallelism_config=ParallelismConfig({}))"
 OWN_LINE = "import torch; torch.compile(torch.nn.Linear(2, 2), backend='fsdpc'); exit()"
+OWN_BUDGET = """import fsdpc, torch
+model = torch.compile(torch.nn.Linear(2, 2), backend="fsdpc", options={})
+model(torch.ones(2)).sum().backward()
+exit(str(fsdpc.explain(model)))"""
 OWN_OPTIONS = "import accelerate, fsdpc; fsdpc.prepare(accelerate.Accelerator(), {}); exit(7)"
 
 
@@ -201,6 +232,8 @@ OWN_OPTIONS = "import accelerate, fsdpc; fsdpc.prepare(accelerate.Accelerator(),
         ("", "train.py", 1, "no model was sharded.*add model = torch.compile"),
         ("import accelerate; accelerate.Accelerator(); exit(0)", "-m train", 1, "no model was"),
         (OWN_LINE, "-- train.py", 0, "^$"),
+        (OWN_BUDGET.format({"kernels": "eager"}), "--memory-budget 77M train.py", "77.0 MiB", ""),
+        (OWN_BUDGET.format({"memory_budget": 9}), "--memory-budget 7M train.py", "Remove one", ""),
         ("exit(3)", "train.py", "SystemExit(3)", "^$"),
         ("exit()", "train.py --help", "SystemExit(None)", "^$"),
         ("", "", 1, "Give a script"),

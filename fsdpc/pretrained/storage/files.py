@@ -11,6 +11,7 @@ import contextlib
 import json
 import math
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,26 @@ class Stored:
 
     def _row_offset(self, row: int) -> int:
         return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class HeldFile:
+    """Keeps a file open, so that `path` gives its bytes even after it is replaced or removed."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.descriptor = name, os.open(name, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.path, self.stamp = Path(f"/dev/fd/{self.descriptor}"), self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._stamp() != self.stamp:
+            raise OSError(
+                f"{self.name} was overwritten before the model that was loaded from it had read "
+                "all its weights. Save to another folder, or give fsdpc run --load whole."
+            )
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

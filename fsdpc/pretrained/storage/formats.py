@@ -8,7 +8,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdpc.pretrained.storage.files import Stored, check_size, read_header
+from fsdpc.pretrained.storage.files import HeldFile, Stored, check_size, read_header
 from fsdpc.pretrained.together import listing
 
 _ZIP = re.compile(rb"PK\x03\x04")
@@ -56,10 +56,29 @@ class Unpickled:
         return part.clone(memory_format=torch.contiguous_format)
 
 
-Entry = Stored | Unpickled
+@dataclass(frozen=True)
+class Held:
+    """A tensor that may be read long after the script has done other things with its file."""
+
+    entry: Stored | Unpickled
+    file: HeldFile
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.entry.shape
+
+    def meta(self) -> Tensor:
+        return self.entry.meta()
+
+    def read(self, rows: range | None = None) -> Tensor:
+        self.file.check_unchanged()
+        return self.entry.read(rows)
 
 
-def read_tensors(path: Path) -> Mapping[str, Entry]:
+Entry = Stored | Unpickled | Held
+
+
+def read_tensors(path: Path) -> Mapping[str, Stored | Unpickled]:
     """Raises a ValueError that says what is wrong with the file, and the fix."""
     start = _checked_start(path)
     is_torch = _ZIP.match(start) or _OLD_TORCH.match(start)
@@ -67,6 +86,14 @@ def read_tensors(path: Path) -> Mapping[str, Entry]:
     if not tensors:
         raise ValueError("it holds no tensors. Save the model again")
     return tensors
+
+
+def read_for_later(name: str) -> Mapping[str, Entry]:
+    file = HeldFile(name)
+    return {
+        key: Held(replace(each, path=file.path) if isinstance(each, Stored) else each, file)
+        for key, each in read_tensors(Path(name)).items()
+    }
 
 
 def read_json(path: Path) -> dict[str, Any]:
