@@ -86,16 +86,20 @@ class Tiling(NamedTuple):
     def of(joint: Joint, sizes: frozenset[tuple[Any, int]], tile: int) -> Tiling | None:
         if joint.first is None or any(map(cannot_tile, joint.graph.nodes)):
             return None
+        results = len(joint.outputs) - len(joint.primals)
         try:
             found = _Analysis(joint, dict(sizes), tile)
-        except _Unknown:
+            return Tiling(Run(found, joint.outputs[:results]), Run(found, joint.outputs[results:]))
+        except _Untileable:
             return None
-        results = len(joint.outputs) - len(joint.primals)
-        return Tiling(Run(found, joint.outputs[:results]), Run(found, joint.outputs[results:]))
 
 
-class _Unknown(Exception):
-    """A size depends on the data."""
+class _Untileable(Exception):
+    """A size depends on the data, or a whole node reads a tuple of tiles."""
+
+
+def _has_tensor(node: Node) -> bool:
+    return _is_tensor(node.meta.get("val"))
 
 
 def _is_tensor(value: Any) -> bool:
@@ -152,7 +156,7 @@ class _Analysis:
         elif not rule and self.tokens in shape and (sources or "tangents" in node.name):
             # A guess. A whole value can be cut along any dimension, so a wrong one is only slow.
             self.axes[node] = Axis(shape.index(self.tokens))
-        elif not rule and sources and not _is_tensor(node.meta.get("val")):
+        elif not rule and sources and not _has_tensor(node):
             self.axes[node] = Axis(0)  # so that the items of this tuple get a guess
         is_whole = node not in self.rules
         waits = (self.ready[each] + (is_whole and each in tiled) for each in operands)
@@ -166,7 +170,7 @@ class _Analysis:
 
 def _evaluate(sizes: Mapping[Any, int], expression: Any) -> int:
     if not (value := sympy.sympify(expression.xreplace(sizes))).is_number:
-        raise _Unknown
+        raise _Untileable
     return int(value)
 
 
@@ -200,7 +204,9 @@ class Run:
     def _loops(self, nodes: list[Node]) -> list[_Loop]:
         """Each value is made in the last loop that can make it in time."""
         found = self.found
-        loops = [_Loop({}, {}) for _ in range(max(map(found.ready.__getitem__, nodes)) + 1)]
+        loops = [
+            _Loop({}, {}) for _ in range(max(map(found.ready.__getitem__, nodes), default=0) + 1)
+        ]
         due = {n: found.ready[n] - 1 for n in nodes if n in found.rules and n not in found.axes}
         due |= {each: found.ready[each] for each in self.outputs if each and found.is_tiled(each)}
         for node in (node for node in nodes if node not in found.rules):
@@ -218,13 +224,16 @@ class Run:
             for node in reversed(nodes):
                 if node not in wanted or not (node in loop.kept or found.is_tiled(node)):
                     continue
-                is_earlier = node in made and node not in loop.kept
+                # A tuple cannot be kept, so its op runs again on a kept operand.
+                is_earlier = node in made and node not in loop.kept and _has_tensor(node)
                 if is_earlier and (node in made[node].kept or costly(node)):
                     made[node].kept[node] = None
                 else:
                     loop.nodes[node] = None
                     wanted.update(found.operands(node))
             made |= dict.fromkeys(loop.nodes, loop)
+        if not all(_has_tensor(node) for loop in loops for node in loop.kept):
+            raise _Untileable
         return loops
 
     def _reads(self, step: Node | _Loop) -> list[Node]:

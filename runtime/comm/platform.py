@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import resource
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm import headroom
+from fsdpc.runtime.comm import headroom, host_memory
 from fsdpc.runtime.comm.buffers import Buffers
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.comm.streams import CpuStreams, CudaStreams, InlineCpuStreams, Streams
@@ -122,7 +120,7 @@ class Platform:
 
     def usable_bytes(self, in_use: int) -> int:
         """What this rank may fill with tensors, less a margin. It holds `in_use` bytes already."""
-        return in_use + int(0.8 * _available_host_bytes() / world.local_ranks())
+        return in_use + int(0.8 * host_memory.available_bytes() / world.local_ranks())
 
     @functools.cached_property
     def host_bytes(self) -> int:
@@ -130,11 +128,11 @@ class Platform:
 
         The other half is for the data loaders, for checkpoints and for the rounding of blocks.
         """
-        return _available_host_bytes() // 2 // world.local_ranks()
+        return host_memory.available_bytes() // 2 // world.local_ranks()
 
     def total_bytes(self) -> int:
         """The device's memory. The ranks of one host divide the host's among them."""
-        return _total_host_bytes() // world.local_ranks()
+        return host_memory.total_bytes() // world.local_ranks()
 
 
 class CudaPlatform(Platform):
@@ -213,24 +211,3 @@ class CudaPlatform(Platform):
 
 # By device type. The tests' simulated accelerator registers itself for "cpu".
 PLATFORMS: dict[str, Callable[[torch.device], Platform]] = {"cpu": Platform, "cuda": CudaPlatform}
-
-
-def _total_host_bytes() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # a container with no limit reads "max"
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
-def _available_host_bytes() -> int:
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        available = int(fields["MemAvailable"].split()[0]) * 1024
-    except (OSError, KeyError):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    # A container's limit is not in meminfo. An unlimited one reads "max".
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        available = min(available, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return available

@@ -36,8 +36,8 @@ On a sharded model's own objects
     (model/state_dicts/guards.py).
     `_optimizer_state_dict_pre_hooks` and `_optimizer_state_dict_post_hooks` of its optimizers, so
     that unused weights have state to save (model/optimizers/saving.py).
-    Their `_optimizer_load_state_dict_pre_hooks`, so that state on the host is loaded there
-    (model/optimizers/steps.py).
+    Their `_optimizer_load_state_dict_pre_hooks` and `_optimizer_load_state_dict_post_hooks`, so
+    that state on the host is loaded there (model/optimizers/steps.py).
 While a sharded model computes
     Dynamo's limits and guards (compiler/capture/frames.py), and the saved-tensor hooks.
     On a GPU, what Dynamo captures for `scaled_dot_product_attention` (compiler/capture/masks.py).

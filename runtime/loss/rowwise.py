@@ -134,7 +134,9 @@ def _deferred(op: Any, logits: Lazy, given: dict[str, Any]) -> Any:
 
 
 def _apply(op: Any, fixed: dict[str, Any], names: list[str], classes: int, *rows: Tensor) -> Tensor:
-    wide = (each.expand(-1, classes) for each in rows)
+    wide = [each.expand(-1, classes) for each in rows]
+    if op.overloadpacket in compat.softmaxes:  # their backward does not broadcast its gradient
+        fixed = {k: v.expand_as(wide[0]) if isinstance(v, Tensor) else v for k, v in fixed.items()}
     return op(**fixed, **dict(zip(names, wide, strict=True)))
 
 

@@ -81,6 +81,8 @@ def _convert(
         if compat.is_to_empty(change):
             model_state.maybe_empty = True
             change = functools.partial(materialise.keep_or_poison, change)
+        if (boundary := boundary_of(model)) is not None and boundary.group.is_spilled:
+            change = functools.partial(materialise.keep_on_host, change)
     return compat.convert(model, change, recurse)
 
 

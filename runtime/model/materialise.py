@@ -21,6 +21,18 @@ def keep_or_poison(to_empty: Callable[[Tensor], Tensor], tensor: Tensor) -> Tens
     return empty
 
 
+def keep_on_host(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """A script that moves its model to the device does not know that fsdpc has spilled shards."""
+    if not isinstance(tensor, DTensor):
+        return change(tensor)
+    like = change(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    if like.is_cpu or like.is_meta:
+        return change(tensor)
+    if tensor.is_meta:
+        return keep_or_poison(lambda each: torch.empty_like(each, device="cpu"), tensor)
+    return tensor.to(like.dtype)
+
+
 def check_initialised(model: nn.Module) -> None:
     with compat.no_torch_function():
         empty = _still_empty(model)

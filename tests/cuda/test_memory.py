@@ -94,3 +94,16 @@ def test_the_budget_comes_back_after_a_retry_and_later_after_a_relapse(monkeypat
     train(model, backward, steps=50)
     lean = [step for step in range(2, 50) if sent[step] > 2048 * MIB]
     assert lean == [*range(4, 12), *range(16, 48)]
+
+
+@pytest.mark.parametrize("source", ["cuda", "meta"])
+def test_spilled_shards_stay_on_the_host_when_the_script_moves_its_model(source):
+    layers = (nn.Linear(1024, 1024, bias=False, device=source) for _ in range(96))
+    model = shard(nn.Sequential(*layers), memory_budget=110 * MIB)
+    model.to_empty(device="cuda") if source == "meta" else model.to("cuda", torch.bfloat16)
+    weights = model_state_for(model).weights
+    assert [each.param.device for each in weights] == [each.home for each in weights]
+    assert {each.home.type for each in weights} == {"cpu", "cuda"}
+    assert {each.dtype for each in model.parameters()} == {
+        torch.float32 if source == "meta" else torch.bfloat16
+    }

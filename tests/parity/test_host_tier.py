@@ -157,6 +157,7 @@ def test_some_state_lives_on_the_host(pool, name):
 def resume(folder):
     pair = within(large, 0.3)
     budget, count = pair.model_state.compiler.options.memory_budget, hosted(pair.optimizer)
+    pair.optimizer.register_load_state_dict_post_hook(lambda _: None)
     pair.optimizer.load_state_dict(copy.deepcopy(pair.optimizer.state_dict()))
     assert hosted(pair.optimizer) == count
     pair.train(steps=1)

@@ -61,6 +61,8 @@ LOSSES = {
     "masked": lambda z, y, t: torch.logsumexp(z[y > 50], dim=-1).mean(),
     "one row": lambda z, y, t: z[1].logsumexp(-1).mean() + z[0, ::2].square().mean(),
     "entropy": lambda z, y, t: -(z.softmax(-1) * z.log_softmax(-1)).sum(-1).mean(),
+    "marginals": lambda z, y, t: z.softmax(-1).sum((0, 1)).square().mean(),
+    "summed over rows": lambda z, y, t: z.flatten(0, 1).log_softmax(-1).sum(0) @ WEIGHTS / -1e4,
     "TRL's entropy": lambda z, y, t: (z.logsumexp(-1) - (F.softmax(z, -1) * z).sum(-1)).mean(),
     "log-probabilities": lambda z, y, t: (
         z.gather(-1, y[..., None])[..., 0] - z.logsumexp(-1)

@@ -39,6 +39,10 @@ FAMILIES = {
     "gemma2": dict(intermediate_size=40, num_key_value_heads=2, head_dim=8),
     "gpt2": dict(attn_pdrop=0, resid_pdrop=0, embd_pdrop=0),
     "gpt_neox": dict(intermediate_size=40),
+    "qwen3_5_text": dict(
+        intermediate_size=40, num_key_value_heads=2, head_dim=8, layer_types=["full_attention"] * 2
+    ),
+    "stablelm": dict(intermediate_size=40, num_key_value_heads=2, qk_layernorm=True),
 }
 
 
@@ -112,6 +116,21 @@ class Drops(models.Block):
         return x + self.down(nn.functional.dropout(self.up(x).tanh(), 0.3))
 
 
+class Gates(models.Block):
+    """One half of a split is first read after the tokens have met."""
+
+    def forward(self, x):
+        values, gate = self.up(x).split([4, self.up.out_features - 4], -1)
+        return x + self.down(torch.cat([values, values.cumsum(0)[:, :1] * gate.sigmoid()], -1)) / 9
+
+
+class Breaks(models.Block):
+    def forward(self, x):
+        hidden = self.down(self.up(x).tanh())
+        torch._dynamo.graph_break()
+        return x + hidden
+
+
 def train_block(block):
     with always_tile(2):
         loop = Loop(lambda: (models.Net(block), models.square_loss)).train()
@@ -119,7 +138,7 @@ def train_block(block):
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("block", [Mixes, Drops])
+@pytest.mark.parametrize("block", [Mixes, Drops, Gates, Breaks])
 def test_ops_that_mix_tokens_or_draw_run_whole(ranks, block):
     ranks(2).run(train_block, block)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdpc.runtime.comm import transport
+from fsdpc.runtime.comm import host_memory, transport
 from fsdpc.runtime.comm.platform import PLATFORMS, CudaPlatform
 
 DEVICE = torch.device("cuda", 3)
@@ -82,3 +82,25 @@ def test_a_custom_collective_gets_mixed_gradients_packed_and_is_awaited():
     way.reduce(gradients, torch.empty(3), transport.Scales())(contextlib.nullcontext())
     assert comm.call_args.kwargs["input_tensor"].tolist() == [1, 2, 2]
     comm.return_value.wait.assert_called_once_with()
+
+
+V2 = {"job/memory.max": "64000", "job/memory.stat": "anon 4000\nfile 9"}
+V1 = {"memory/{}memory.limit_in_bytes": "64000", "memory/{}memory.stat": "total_rss 4000"}
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/task", V2 | {"job/task/memory.max": "max", "job/task/memory.stat": "anon 1"}),
+        ("0::/", {name[4:]: text for name, text in V2.items()}),
+        ("3:cpu:/x\n4:memory:/job/task", {k.format("job/"): v for k, v in V1.items()}),
+        ("4:memory:/docker/unseen", {k.format(""): v for k, v in V1.items()}),
+    ],
+    ids=["slurm", "container", "slurm, version 1", "container, version 1"],
+)
+def test_the_hosts_memory_is_that_of_the_control_group(tmp_path, own, files):
+    for name, text in (files | {"self/cgroup": own, "meminfo": "MemAvailable: 999 kB"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    with mock.patch.multiple(host_memory, PROC=tmp_path, GROUPS=tmp_path):
+        assert (host_memory.total_bytes(), host_memory.available_bytes()) == (64000, 60000)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fsdpc
 from fsdpc.compiler.inspect.explain import latest_plan
 from fsdpc.compiler.schedule.lowering import Lowering
-from fsdpc.runtime.comm import platform
+from fsdpc.runtime.comm import host_memory
 from fsdpc.runtime.execution import restarts
 from fsdpc.runtime.profiling import calibrate
 from tests.parity.test_jamming import Loop, deep
@@ -47,7 +47,7 @@ def job(folder, steps=FIRST_START, rows=lambda step: 8, width=24, jams=False, **
         mock.patch.object(Lowering, "within_budget", counted),
         # A busy machine's link and free memory vary by more than a restart allows for.
         mock.patch.object(calibrate, "_NOISE", 1e9),
-        mock.patch.object(platform, "_available_host_bytes", lambda: 1 << 32),
+        mock.patch.object(host_memory, "available_bytes", lambda: 1 << 32),
         always_jam() if jams else contextlib.nullcontext(),
     ):
         build = deep() if jams else lambda: (models.Net(models.Block, 3, 8, width), loss)

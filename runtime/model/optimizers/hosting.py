@@ -188,9 +188,12 @@ def evict(optimizer: Optimizer, weights: Collection[Weight]) -> None:
             piece.wait()
 
 
+_TAKEN = weakref.WeakKeyDictionary[Optimizer, dict[Weight, dict[str, DTensor]]]()
+
+
 def load_around(optimizer: Optimizer, saved: dict[str, Any], hosted: Collection[Weight]) -> None:
     """Takes the `hosted` weights' tensors out of a state dict that is about to be loaded, since
-    torch would move them all to the device. They join the state after the load.
+    torch would move them all to the device. `put_back` adds them after the load.
     """
     states, taken = dict(saved["state"]), dict[Weight, dict[str, DTensor]]()
     sizes = [[len(g["params"]) for g in e] for e in (saved["param_groups"], optimizer.param_groups)]
@@ -209,10 +212,9 @@ def load_around(optimizer: Optimizer, saved: dict[str, Any], hosted: Collection[
                     taken.setdefault(weight, {})[name] = value
             states[index] = state
     saved["state"] = states
+    _TAKEN[optimizer] = taken
 
-    def put_back(_: Optimizer) -> None:
-        handle.remove()
-        for weight, tensors in taken.items():
-            optimizer.state[weight.param].update(tensors)
 
-    handle = optimizer.register_load_state_dict_post_hook(put_back, prepend=True)
+def put_back(optimizer: Optimizer) -> None:
+    for weight, tensors in _TAKEN.pop(optimizer, {}).items():
+        optimizer.state[weight.param].update(tensors)

@@ -97,6 +97,7 @@ def _view_of(optimizer: Optimizer) -> View | None:
             return None
         if not compat.has_optimizer_load_hook(optimizer, before_load):
             optimizer.register_load_state_dict_pre_hook(before_load)
+            optimizer.register_load_state_dict_post_hook(hosting.put_back, prepend=True)
         seen.known.add(optimizer)
         complete_state_dicts(optimizer)
         seen.views[optimizer] = view
@@ -104,8 +105,8 @@ def _view_of(optimizer: Optimizer) -> View | None:
 
 
 def before_load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    if (view := _view_of(optimizer)) is not None and (hosted := view.hosted(optimizer)):
-        hosting.load_around(optimizer, saved, hosted)
+    if (view := _view_of(optimizer)) is not None:
+        hosting.load_around(optimizer, saved, view.hosted(optimizer))
 
 
 @torch.compiler.disable
