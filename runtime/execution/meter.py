@@ -30,9 +30,8 @@ class Meter:
         self.timed = False
         self.left_plan = False  # the trace needed a collective that the program did not offer
         self.reports: list[Report] = []
-        self.on_site: Callable[[str], object] | None = (
-            None  # before each forward site, and the loss
-        )
+        # Is told of each forward site, of each return from a model, and of the loss.
+        self.on_site: Callable[[str], object] | None = None
 
     def for_member(self, weights: Container[int | None]) -> Meter:
         """A meter for one microbatch of a group, which `absorb` then takes back."""

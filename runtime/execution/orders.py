@@ -6,6 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 WRITTEN_ORDER, BACKWARDS_ONLY, ANY_ORDER = range(3)
+RETURN = "return"  # from a call of a model; it is watched as the sites are
 _MEMORY = 16  # watched steps, after which a change that has not come again is forgotten
 
 
@@ -16,6 +17,8 @@ class Order(NamedTuple):
     reason: str = ""  # for no higher level
     is_pure: bool = True  # they change and draw nothing, so any rank may run them
     is_silent: bool = True  # they begin no collective of the script's
+    loss_is_silent: bool = True  # after the model has returned
+    calls: int = 1  # of a model, after which a microbatch reaches no more layers
 
 
 class Orders:
@@ -36,4 +39,9 @@ class Orders:
 
     @property
     def allowed(self) -> Order:
-        return min([self.thorough, *self.recent])
+        orders = [self.thorough, *self.recent]
+        return min(orders)._replace(
+            is_silent=self.thorough.is_silent,
+            loss_is_silent=self.thorough.loss_is_silent,
+            calls=max(each.calls for each in orders),
+        )

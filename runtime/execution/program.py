@@ -219,6 +219,7 @@ class Cursor:
         self.stop = Stop(MICROBATCH)
         self.entered = False
         self.turns: Turns | None = None
+        self.on_pass: Callable[[Stop], None] | None = None  # before it moves on from a stop
 
     @property
     def finished(self) -> bool:
@@ -226,6 +227,8 @@ class Cursor:
 
     def advance(self) -> None:
         try:
+            if self.on_pass is not None:
+                self.on_pass(self.stop)
             self.stop, self.entered = next(self.stops, Stop(END)), False
         except BaseException as error:
             self.give_up(error)

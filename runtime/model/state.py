@@ -20,6 +20,7 @@ from fsdpc.runtime.calls.unit_call import read_unplanned
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
+from fsdpc.runtime.execution.orders import RETURN
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program
@@ -166,7 +167,10 @@ class ModelState:
             self.compiler.capturing() if is_outermost else _NOTHING,
             hooks.checkpointing(args, kwargs) if hooks.checkpoint and not method else _NOTHING,
         ):
-            return boundary.call(iteration, self.params, args, kwargs, method, compiled, heads)
+            output = boundary.call(iteration, self.params, args, kwargs, method, compiled, heads)
+        if iteration.meter.on_site and not (iteration.calls.stack or compat.in_backward()):
+            iteration.meter.on_site(RETURN)
+        return output
 
     def _forward(
         self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method

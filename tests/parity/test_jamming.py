@@ -266,6 +266,126 @@ def test_a_wrong_guess_costs_no_wrong_step(ranks, how, early):
     ranks(2, "cpu").run(share_state_late, how, early)
 
 
+class Grows(models.Net):
+    """Its table grows with the longest input, as a rotary cache does."""
+
+    table = torch.arange(2.0, device=DEVICE)
+
+    def forward(self, x):
+        for at, block in enumerate(self.blocks):
+            if at == self.where and len(x) > len(self.table):
+                self.table = torch.arange(float(len(x)), device=DEVICE)
+            x = block(x)
+        return self.head(x + 0.01 * self.table[: len(x), None])
+
+
+def leave_on_one_rank(member, where, most):
+    longer, log = set(), []
+
+    def loss(model, seed):
+        value = model(models.rows(seed, 2 + (seed in longer), 64)).square().mean() / 10
+        if model_state_for(model):
+            dist.all_reduce(total := torch.tensor(seed % 100, device=DEVICE))
+            log.append(total.item())
+        return value
+
+    with slow_link(most), mock.patch.object(Grows, "where", where, create=True):
+        loop = Loop(deep(net=Grows), loss, kernels=None).train()
+        assert not loop.seen.requests and "backward alone" not in loop.text
+        longer.add(loop.pair.seed(1) + 10 * member)
+        loop.train(1).train(1)
+    assert log == [20 * index + 1 for index in range(COUNT)] * 6
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("platform", ["cpu", "sim"])
+@pytest.mark.parametrize(
+    ("member", "where", "most"), [(0, 3, 16), (1, 0, 16), (3, 7, 16), (1, 2, 2), (2, 2, 3)]
+)
+def test_one_rank_may_leave_the_order_though_the_loss_has_collectives(
+    ranks, platform, member, where, most
+):
+    ranks(2, platform).run(leave_on_one_rank, member, where, most)
+
+
+class TwoHeads(models.Net):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.other = nn.Linear(64, 3)
+
+    def forward(self, x, is_other):
+        for block in self.blocks:
+            x = block(x)
+        return self.other(x) if is_other else self.head(x)
+
+
+def choose_heads(talks):
+    log = []
+
+    def loss(model, seed):
+        output = model(models.rows(seed, 2, 64), (seed // 10 * (seed > 300) + seed) % 2)
+        if model_state_for(model):
+            own = torch.tensor(seed // 10 % 10, device=DEVICE)
+            log.append((own.item(), talks and dist.all_reduce(own) or own.item()))
+        return output.square().mean() / 10
+
+    with always_jam():
+        loop = Loop(deep(net=TwoHeads), loss, kernels=None).train(6)
+    assert "groups of 4" in loop.text and "backward alone" not in loop.text
+    assert log == [(index, (1 + talks) * index) for index in range(COUNT)] * 6
+    assert not loop.seen.requests
+
+
+@pytest.mark.parametrize("talks", [False, True])
+def test_a_microbatch_that_skips_the_last_layer_runs_its_loss_in_turn(ranks, talks):
+    ranks(2).run(choose_heads, talks)
+
+
+def attend_both_ways(start):
+    def loss(model, seed):
+        ids, is_causal = models.tokens(seed), seed < start or seed // 10 % 2 == 0
+        return model(input_ids=ids, labels=ids, **{} if is_causal else {"is_causal": False}).loss
+
+    with always_jam():
+        loop = Loop(lambda: (models.llama(2)[0], loss), kernels=None).train(5)
+    assert "forward changes model.config.is_causal" in loop.text
+    assert not hasattr(loop.pair.model.config, "is_causal")
+
+
+@pytest.mark.parametrize("start", [0, 300], ids=["always", "late"])
+def test_a_value_that_transformers_sets_on_the_config(ranks, start):
+    ranks(2).run(attend_both_ways, start)
+
+
+def edit_inputs_and_log():
+    pair, history = Pair(deep(), kernels=None), {"loss": [0.0] * 990}
+
+    def loss(model, batch):
+        if batch["halves"]:
+            batch["x"].mul_(0.5)
+        value = model(batch["x"]).square().mean() / 10
+        if pair.steps > 3 and model is pair.model:
+            history["loss"].append(value.item())
+        return value
+
+    def batches(rank):
+        rows = (models.rows(pair.seed(rank) + 10 * at, 2, 64) for at in range(COUNT))
+        return [dict(x=x, halves=(pair.steps, at) == (3, 2)) for at, x in enumerate(rows)]
+
+    with always_jam():
+        for _ in range(8):
+            fsdpc.forward_backward(pair.model, loss)(batches(pair.rank))
+            for batch in (*batches(0), *batches(1)):
+                (loss(pair.oracle, batch) / 2 / COUNT).backward()
+            pair.step()
+    pair.check()
+    assert len(history["loss"]) == 1006 and "groups of 4" in str(fsdpc.explain(pair.model))
+
+
+def test_a_write_to_an_input_and_a_long_log_are_harmless(ranks):
+    ranks(2).run(edit_inputs_and_log)
+
+
 class Recomputes(models.Net):
     def forward(self, x):
         self.shift = x.mean()

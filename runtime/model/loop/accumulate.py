@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,9 +19,10 @@ from fsdpc.runtime.execution.meter import Meter
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.scheduler import Microbatches
 from fsdpc.runtime.model.loop.group import Group
+from fsdpc.runtime.model.loop.meetings import Meetings
 from fsdpc.runtime.model.loop.reach import Reach
 from fsdpc.runtime.model.loop.snapshots import SharedState
-from fsdpc.runtime.model.loop.watch import Watch
+from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.profiling.trace import BACKWARD, Size
 
@@ -155,6 +155,9 @@ def run_microbatches(
             state, params = SharedState(*shared, peers.device, by_value), model_state.params
             peers_match = params.is_partitioned and not params.has_experts
             watch = Watch(state, peers.platform, is_first, peers_match)
+        order, meetings = model_state.scheduler.order, None
+        if is_jammed and cache and cache.trace and not order.loss_is_silent and order.calls == 1:
+            meetings = Meetings(model_state.coordinator, cursor, cache.trace)
 
         def one(index: int) -> None:
             iteration.meter.start(size, profile if index == largest else None, mean)
@@ -167,9 +170,12 @@ def run_microbatches(
                 # A rank with fewer microbatches joins the remaining collectives with no compute.
                 due = [index for index in group if index < count and index not in skipped]
                 jobs = {index - group[0]: functools.partial(one, index) for index in due}
+                if meetings is not None:
+                    meetings.members = set(jobs)
                 if len(group) > 1 and watch is not None:
+                    swapped = [*_flags(model_state), *flags]
                     with model_state.compiler.capturing():
-                        Group(iteration, jobs, watch, [*_flags(model_state), *flags]).run()
+                        Group(iteration, jobs, watch, swapped, order.calls, meetings).run()
                     continue
                 for job in jobs.values():
                     with _watching(iteration.meter, watch):
@@ -185,8 +191,7 @@ def _watching(meter: Meter, watch: Watch | None) -> Iterator[None]:
     if watch is None:
         yield
         return
-    sites = itertools.count()
-    meter.on_site = lambda kind: watch.check(kind, is_first=not next(sites))
+    meter.on_site = functools.partial(watch.follow, Progress())
     try:
         yield
     finally:

@@ -17,11 +17,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fsdpc.runtime.execution.iteration import Calls, Iteration
+from fsdpc.runtime.execution.orders import RETURN
 from fsdpc.runtime.execution.program import Cursor
+from fsdpc.runtime.model.loop.meetings import Meetings
 from fsdpc.runtime.model.loop.reach import ABSENT
 from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, TENSOR, Key, Snapshot
 from fsdpc.runtime.model.loop.threads import Threads
-from fsdpc.runtime.model.loop.watch import Watch
+from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.profiling.trace import BACKWARD, LOSS
 
 _OF_A_MICROBATCH = ("calls", "meter", "phase", "rounding_again")  # an iteration's attributes
@@ -35,7 +37,8 @@ class _Member:
     def __init__(self, number: int, job: Callable[[], None]) -> None:
         self.number, self.job, self.baton = number, job, threading.Semaphore(0)
         self.is_running = self.is_done = self.is_cancelled = self.is_past_loss = False
-        self.checks = 0
+        self.progress, self.has_returned = Progress(), False  # and waits to run its loss
+        self.undo: Snapshot | None = None  # the state to put back once it is cancelled
         self.wants: tuple[str, str] | None = None  # a site, or None for its next one
         self.own: list[Any] = []  # its values of the attributes that are swapped
         self.began: Snapshot = {}
@@ -50,11 +53,16 @@ class Group:
         jobs: Mapping[int, Callable[[], None]],
         watch: Watch,
         flags: Sequence[tuple[object, str]],
+        calls: int,
+        meetings: Meetings | None,
     ) -> None:
-        """`flags` are the attributes that a call of a model sets while it lasts."""
+        """`flags` are the attributes that a call of a model sets while it lasts. After so many
+        `calls`, a member runs its loss.
+        """
         assert iteration.cursor is not None
         self.iteration, self.watch, self.state = iteration, watch, watch.state
         self.cursor: Cursor = iteration.cursor
+        self.calls, self.meetings = calls, meetings
         self.members = {number: _Member(number, job) for number, job in jobs.items()}
         self.swapped = [*flags, *((iteration, name) for name in _OF_A_MICROBATCH)]
         self.caller = self.current = _Member(-1, lambda: None)
@@ -118,11 +126,29 @@ class Group:
         cursor, left = self.cursor, self._unfinished()
         while not self._is_off_program():
             member = self.members.get(cursor.stop.member)
-            if member in left and cursor.offers(member.wants):
+            if member in left and self._may_go_on(member):
                 return member
             cursor.advance()
         first = (each for each in left if each.is_cancelled or each is self.writer)
         return min(first, key=lambda each: not each.is_cancelled, default=left[0] if left else None)
+
+    def _may_go_on(self, member: _Member) -> bool:
+        """A member may skip its last sites, as with one head of two. Its loss keeps its turn."""
+        if not member.has_returned:
+            return self.cursor.offers(member.wants)
+        lower = (each for each in self._unfinished() if each.number < member.number)
+        is_early = self.meetings is not None and self.meetings.is_ahead(member.number)
+        return not is_early and all(each.is_past_loss for each in lower)
+
+    def _await_loss(self, member: _Member) -> None:
+        with self.iteration.paused():
+            member.has_returned = True
+            try:
+                is_on_program = self._await_turn()
+            finally:
+                member.has_returned = False
+            if self.meetings and not self.meetings.before_loss(member.number, is_on_program):
+                self.has_left = True
 
     def _switch(self, due: _Member) -> None:
         """Passes the baton, and returns when it comes back."""
@@ -159,7 +185,7 @@ class Group:
             iteration.calls = Calls()
             iteration.meter = shared.for_member(iteration.calls.open)
             iteration.meter.on_site = functools.partial(self._check_forward, member)
-            member.began, member.checks, member.is_past_loss = self.watch.known, 0, False
+            member.began, member.progress, member.is_past_loss = self.watch.known, Progress(), False
             with self.threads.inherited():
                 member.job()
             shared.absorb(iteration.meter)
@@ -168,11 +194,15 @@ class Group:
         except _Cancelled:
             member.is_done = any(number < member.number for number in self.errors)
             iteration.calls.end_unplanned(check=False)
+            # Only now, since the script's own `finally` blocks may have undone some of it.
+            if member.undo is not None:
+                changes = self.state.changes(member.undo, self.state.look())
+                self.state.put(member.undo, [k for k in changes if k.kind not in (RANDOM, FIXED)])
         except BaseException as error:
             self._fail(member, error)
             member.is_done = True
         member.is_running = member.is_cancelled = False
-        member.wants = member.sees = None
+        member.wants = member.sees = member.undo = None
         self._hand_over(member, self.caller)
 
     def _fail(self, member: _Member, error: BaseException) -> None:
@@ -190,10 +220,11 @@ class Group:
     # Shared state
 
     def _check_forward(self, member: _Member, kind: str) -> None:
-        before, is_first = self.watch.known, not member.checks
-        member.checks += 1
-        if changes := self.watch.check(kind, is_first):
+        before = self.watch.known
+        if changes := self.watch.follow(member.progress, kind):
             self._recover(member, before, changes, kind)
+        if kind == RETURN and member.progress.returns == self.calls:
+            self._await_loss(member)
         if kind == LOSS:
             member.is_past_loss = True
             # A GPU's small tensors are not compared by value, so all of them are taken to change.
@@ -215,10 +246,11 @@ class Group:
                 "earlier one did, while the microbatches before it were still running. Change it "
                 "between steps, or in every microbatch. The next step runs them one by one."
             )
-        if not (early or fixed) and (kind == LOSS or not self.jams_forward):
+        is_lasting = any(key.ends_jamming for key in changes)
+        if not (early or is_lasting) and (kind == LOSS or not self.jams_forward):
             return  # the forwards run whole, in their order
         if any(each in early for each in lower):
-            self.state.put(before, changes)
+            member.undo = before
             early = [member, *(each for each in early if each.number > member.number)]
         self._cancel(early)
         for first in sorted(early, key=lambda each: each.number)[:1]:

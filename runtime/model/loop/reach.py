@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 from argparse import Namespace
-from collections import Counter, deque
+from collections import Counter, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -27,6 +27,9 @@ from fsdpc.runtime import compat
 # These keep no state of a model's between its layers, except on its modules.
 _LIBRARIES = {"torch", "fsdpc", "numpy", "transformers", "accelerate", "trl", "peft"}
 _LIBRARIES |= sys.stdlib_module_names - {"__main__"}
+# An object of these libraries, such as a config or a KV cache, counts with all its attributes.
+_HOLDERS = ("transformers.", "peft.")
+_TRAINERS = "transformers.train"  # the start of the modules that no forward writes to
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _MODULE_TABLES = frozenset(vars(nn.Module()))
@@ -36,6 +39,12 @@ _DEEPEST, _MOST_ITEMS = 8, 1000
 
 def _is_own(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+def _is_holder(kind: type) -> bool:
+    module = str(kind.__module__)
+    is_of_library = module.startswith(_HOLDERS) and not module.startswith(_TRAINERS)
+    return is_of_library or issubclass(kind, (UserDict, UserList))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,6 +76,7 @@ class Reach:
         self.tensors: dict[int, tuple[Tensor, str]] = {}
         self.generators: dict[int, tuple[Any, str]] = {}
         self.opaque: dict[int, tuple[Any, str]] = {}  # arrays, and containers too long to copy
+        self.logs: set[int] = set()  # those containers that the model does not hold
         self.attributes: dict[tuple[int, str], tuple[Any, str]] = {}  # single ones, by id and name
         self.thread_local = self.iterator = ""  # the name of one, if there is any
         self.seen: dict[int, Any] = {}
@@ -133,6 +143,7 @@ class Reach:
         if issubclass(kind, (dict, list, set, deque, tuple)):
             if len(value) > _MOST_ITEMS:
                 self.opaque[id(value)] = value, name
+                self.logs.update([] if self.in_model else [id(value)])
                 return
             if not issubclass(kind, tuple):
                 (self.dicts if issubclass(kind, dict) else self.sequences)[id(value)] = value, name
@@ -160,6 +171,9 @@ class Reach:
             self.owners.append((value, name, depth))
             if self.in_model:
                 self.names.update(getattr(value, "__dict__", ()))
+        elif _is_holder(kind) and type(own := getattr(value, "__dict__", None)) is dict:
+            self.dicts[id(own)] = own, name
+            yield from ((each, f"{name}.{key}") for key, each in own.items())
         elif callable(value):  # a library's wrapper
             yield getattr(value, "__dict__", {}).get("__wrapped__"), name
 
@@ -181,7 +195,8 @@ class Reach:
                 self.attributes[id(cell), "cell_contents"] = cell, name
                 yield read(cell, "cell_contents"), name
         self.owners.append((function, function.__name__, 0))
-        yield from ((each, function.__name__) for each in function.__defaults__ or ())
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        yield from ((each, function.__name__) for each in defaults)
 
     def _visit_named(self) -> None:
         """Each function that is found may name more attributes, so this repeats until none does."""

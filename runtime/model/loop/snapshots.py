@@ -20,6 +20,8 @@ from fsdpc.runtime.params.weight import Weight
 
 # The kinds of thing that may change. FIXED ones cannot be put back.
 ITEM, SEQUENCE, TENSOR, RANDOM, FIXED = "item", "sequence", "tensor", "random", "fixed"
+INPUT = "input"  # a microbatch's small tensor, which is compared by its version alone
+_LOG = "log"  # the item of a FIXED key for a long container that only the loss function holds
 _MOST_COPIED_BYTES = 1 << 16
 
 
@@ -27,6 +29,11 @@ class Key(NamedTuple):
     kind: str
     owner: int  # an id
     item: Any = None
+
+    @property
+    def ends_jamming(self) -> bool:
+        """Whether a backward may read it, and cannot be shown it as its own forward left it."""
+        return self.kind == FIXED and self.item != _LOG
 
 
 Snapshot = dict[Key, Any]
@@ -46,7 +53,9 @@ class SharedState:
         """Only `by_value` finds a write through `.data`, and it makes the host wait for a GPU."""
         self.reach, self.weights, self.by_value = reach, weights, by_value
         self.objects = {**reach.dicts, **reach.sequences, **reach.tensors, **reach.opaque}
-        self.objects |= {id(each): (each, "a microbatch's tensor") for each in inputs}
+        given = {id(each): each for each in inputs if id(each) not in reach.tensors}
+        self.objects |= {key: (each, "a microbatch's tensor") for key, each in given.items()}
+        self.inputs = [t for t in given.values() if compat.storage_id(t) and _is_small(t)]
         defaults: list[Any] = [torch.default_generator, random, numpy.random]
         if device.type == "cuda":
             defaults.append(torch.cuda.default_generators[device.index])
@@ -54,7 +63,7 @@ class SharedState:
         self.generators = [*defaults, *(each for each, _ in reach.generators.values())]
         tensors = [each for each, _ in self.objects.values() if isinstance(each, Tensor)]
         self.small = [each for each, _ in reach.tensors.values() if _is_small(each)]
-        copied = set(map(id, self.small))
+        copied = set(map(id, (*self.small, *self.inputs)))
         self.large = [each for each in tensors if id(each) not in copied]
         self.containers = [dict.values(each) for each, _ in reach.dicts.values()]
         self.containers += [each for each, _ in reach.sequences.values()]
@@ -66,6 +75,7 @@ class SharedState:
         """Objects to compare by identity, and plain values."""
         objects = [*chain.from_iterable(self.containers), *starmap(read, self.attributes)]
         values = [*map(self._mark, self.small), *self._fixed().values()]
+        values += map(compat.version, self.inputs)
         return objects, values + list(map(_random_state, self.generators))
 
     def _mark(self, tensor: Tensor) -> Any:
@@ -79,7 +89,8 @@ class SharedState:
         for number, (each, _) in self.reach.opaque.items():
             is_array = isinstance(each, numpy.ndarray)
             is_small = is_array and each.nbytes <= _MOST_COPIED_BYTES
-            found[Key(FIXED, number)] = each.tobytes() if is_small else is_array or len(each)
+            key = Key(FIXED, number, _LOG if number in self.reach.logs else None)
+            found[key] = each.tobytes() if is_small else is_array or len(each)
         with compat.no_torch_function():
             return found | {Key(FIXED, 0): [(w.stamp(), w.loans.begun) for w in self.weights]}
 
@@ -96,6 +107,9 @@ class SharedState:
         found |= {Key(ITEM, id(owner), key): read(owner, key) for owner, key in self.attributes}
         found |= {Key(SEQUENCE, n): list(each) for n, (each, _) in self.reach.sequences.items()}
         found |= {Key(TENSOR, id(t)): (self._mark(t), t.detach().clone()) for t in self.small}
+        found |= {
+            Key(INPUT, id(t)): ((compat.version(t),), t.detach().clone()) for t in self.inputs
+        }
         return found | {Key(RANDOM, id(each)): _random_state(each) for each in self.generators}
 
     def look(self, anew: bool = False) -> Snapshot:
@@ -120,7 +134,7 @@ class SharedState:
             elif key.kind == SEQUENCE:
                 owner.clear()
                 (owner.update if isinstance(owner, set) else owner.extend)(value)
-            elif key.kind == TENSOR:
+            elif key.kind in (TENSOR, INPUT):
                 owner.data.copy_(value[1])
                 compat.set_version(owner, value[0][0])
             elif key.kind == RANDOM:
@@ -148,7 +162,7 @@ def _is_same(kind: str, old: Any, new: Any) -> bool:
         return old is new or type(old) is type(new) in (int, float, str) and old == new
     if kind == SEQUENCE:
         return len(old) == len(new) and all(map(operator.is_, old, new))
-    return old[0] == new[0] if kind == TENSOR else old == new
+    return old[0] == new[0] if kind in (TENSOR, INPUT) else old == new
 
 
 def _random_state(generator: Any) -> Any:
