@@ -64,16 +64,16 @@ def _only_the_device_mode() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def with_dispatch() -> Iterator[None]:
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+        yield
+
+
+@contextlib.contextmanager
 def as_subclass_code() -> Iterator[None]:
     """A subclass's own methods need its dispatch, which callers may have turned off."""
-    keys = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
-        torch._C._EnableTorchFunction(),
-        _only_the_device_mode(),
-        torch.no_grad(),
-    ):
+    with with_dispatch(), torch._C._EnableTorchFunction(), _only_the_device_mode(), torch.no_grad():
         yield
 
 

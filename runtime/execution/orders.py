@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 WRITTEN_ORDER, BACKWARDS_ONLY, ANY_ORDER = range(3)
 RETURN = "return"  # from a call of a model; it is watched as the sites are
@@ -11,7 +12,7 @@ _MEMORY = 16  # watched steps, after which a change that has not come again is f
 
 
 class Order(NamedTuple):
-    """Of several, the least one counts."""
+    """What a step allows. Of several, the least level counts."""
 
     level: int = WRITTEN_ORDER
     reason: str = ""  # for no higher level
@@ -19,6 +20,15 @@ class Order(NamedTuple):
     is_silent: bool = True  # they begin no collective of the script's
     loss_is_silent: bool = True  # after the model has returned
     calls: int = 1  # of a model, after which a microbatch reaches no more layers
+
+
+def merge_orders(first: Any, second: Any) -> Order:
+    one, other = Order(*first), Order(*second)
+    return min(one, other)._replace(
+        is_silent=one.is_silent and other.is_silent,
+        loss_is_silent=one.loss_is_silent and other.loss_is_silent,
+        calls=max(one.calls, other.calls),
+    )
 
 
 class Orders:
@@ -39,9 +49,4 @@ class Orders:
 
     @property
     def allowed(self) -> Order:
-        orders = [self.thorough, *self.recent]
-        return min(orders)._replace(
-            is_silent=self.thorough.is_silent,
-            loss_is_silent=self.thorough.loss_is_silent,
-            calls=max(each.calls for each in orders),
-        )
+        return functools.reduce(merge_orders, self.recent, self.thorough)

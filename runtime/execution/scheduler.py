@@ -18,7 +18,7 @@ from fsdpc.runtime.comm.agreement import MAY_GO_ALONE, OPEN, Subject
 from fsdpc.runtime.comm.channel import each_field, optional
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss
-from fsdpc.runtime.execution.orders import Order, Orders
+from fsdpc.runtime.execution.orders import Order, Orders, merge_orders
 from fsdpc.runtime.execution.plan_cache import Choice, PlanCache, PlanKey, Planner
 from fsdpc.runtime.execution.program import Program
 from fsdpc.runtime.execution.restarts import Restart
@@ -69,7 +69,7 @@ class Opening(NamedTuple):
 
 _merge_openings = each_field(
     *(max, max, max, max, max),
-    optional(each_field(max, optional(min), operator.add, operator.add, min)),
+    optional(each_field(max, optional(min), operator.add, operator.add, merge_orders)),
     *(max, max),
 )
 

@@ -63,6 +63,7 @@ def shard(
     everyone = ranks.all_ranks(group, cuts, inner)
     coordinator = ranks.coordinator_for(everyone, world.device_for(mesh.device_type))
     _check_ties(units, group)
+    replace.check_no_aliases(model)
     settings = settings | {
         "mesh": (mesh.mesh - mesh.mesh.min() + everyone[0]).tolist(),  # alike in each slice
         "mp_policy": repr(group.policy),

@@ -58,6 +58,8 @@ class ReplacedDTensor(DTensor):
 
 
 _REPLACED = (ReplacedParameter, ReplacedDTensor)
+for _kind in _REPLACED:
+    compat.trace_as_attribute(_kind, "as_dtensor")
 
 
 def successor(param: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.tensors.owners import describe, meet, waiting
@@ -56,11 +56,22 @@ def _sum_terms(tensors: list[DTensor]) -> Sequence[Tensor]:
     first = tensors[0]
     kept = [Replicate() if each.is_partial() else each for each in first.placements]
     if first.dim() or len(tensors) == 1:
-        parts = (DTensor.redistribute(each, placements=kept) for each in tensors)
-        return [compat.arrived(compat.local(each)) for each in parts]
+        return [_combined(each, kept) for each in tensors]
     terms = torch.stack(list(map(compat.local, tensors)))
     stacked = compat.make_dtensor(terms, first.device_mesh, first.placements, terms.shape)
-    return compat.arrived(compat.local(DTensor.redistribute(stacked, placements=kept))).unbind()
+    return _combined(stacked, kept).unbind()
+
+
+def _combined(tensor: DTensor, kept: Sequence[Placement]) -> Tensor:
+    total = compat.arrived(compat.local(DTensor.redistribute(tensor, placements=kept)))
+    ops = {getattr(each, "reduce_op", None) for each in tensor.placements}
+    if ops.isdisjoint(("max", "min")) or not tensor.is_floating_point():
+        return total
+    # A backend's maximum drops a NaN that only some ranks have.
+    sums = [Partial() if each.is_partial() else each for each in tensor.placements]
+    flags = compat.local(tensor).isnan().float()
+    count = _combined(compat.make_dtensor(flags, tensor.device_mesh, sums, tensor.shape), kept)
+    return total.masked_fill(count > 0, torch.nan)
 
 
 def replicated(whole: Tensor, like: DTensor) -> DTensor:

@@ -36,6 +36,7 @@ _POSITIONAL = {
     *("index_put", "index_fill", "index_add", "index_copy", "masked_scatter", "put"),
     *("scatter", "scatter_add", "tril", "triu", "fill_diagonal", "eye", "constant"),
 }
+_SENDERS = {"send", "isend", "gather"}
 _CASTS = {"float", "half", "bfloat16", "double"}
 
 
@@ -50,6 +51,7 @@ class Op(NamedTuple):
     may_view: bool
     is_factory: bool  # its result takes only the shape and dtype
     initialises: bool = False  # it is one of `torch.nn.init`
+    is_collective: bool = False  # of `torch.distributed`, and it fills its first argument
 
 
 def op_of(func: Callable[..., Any]) -> Op:
@@ -57,7 +59,10 @@ def op_of(func: Callable[..., Any]) -> Op:
     attribute = getattr(getattr(func, "__self__", None), "__name__", "")
     if name == "__get__" or attribute == "data":
         return _property(attribute)
-    return _function(name, getattr(func, "__module__", None) == "torch.nn.init")
+    module = getattr(func, "__module__", None)
+    if module == "torch.distributed.distributed_c10d" and name not in _SENDERS:
+        return Op(name, False, False, True, False, False, False, False, False, is_collective=True)
+    return _function(name, module == "torch.nn.init")
 
 
 @functools.cache

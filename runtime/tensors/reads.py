@@ -14,7 +14,7 @@ from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import exchange, meshes
 from fsdpc.runtime.tensors.ops import Op, tensors_among
 from fsdpc.runtime.tensors.owners import meet, origin_of, owner_of, waiting, weight_of
-from fsdpc.runtime.tensors.pieces import put_part
+from fsdpc.runtime.tensors.pieces import put_part, runs_of
 from fsdpc.runtime.tensors.recipes import (
     Call,
     follows_weights,
@@ -24,6 +24,7 @@ from fsdpc.runtime.tensors.recipes import (
 )
 
 _OVER_RANKS = {"any": "max", "all": "min"}
+_EXTREMES = {"max", "min", "amax", "amin", "aminmax", "argmax", "argmin"}
 
 
 def is_computing(weight: Weight | None) -> bool:
@@ -113,6 +114,11 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
         args, kwargs = compat.tree_map_only(DTensor, current, (args, kwargs))
     if op.is_random:
         return _draw((func, args, kwargs), tensors)
+    if _takes_extremes(op, call) and any(map(_has_empty_shards, tensors)):
+        meet(tensors[0], op.name)  # no elements have no maximum, so one rank alone would raise
+        args = compat.tree_map_only(
+            DTensor, lambda each: exchange.gathered(each) if _has_empty_shards(each) else each, args
+        )
     if meshes.are_mixed(tensors):
         return _across_meshes(op, (func, args, kwargs), tensors)
     if op.name in _OVER_RANKS and len(args) == 1 and not kwargs and not exchange.has_terms(args[0]):
@@ -132,6 +138,20 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
     views = on_unsharded((func, args, kwargs), lambda t: DTensor.to_local(exchange.gathered(t)))
     mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
     return compat.tree_map_only(Tensor, lambda view: DTensor.from_local(view, mesh), views)
+
+
+def _takes_extremes(op: Op, call: Call) -> bool:
+    values = (*call[1], *call[2].values()) if op.name.endswith("norm") else ()
+    orders = {str(each) for each in values if isinstance(each, (float, str))}
+    return op.name in _EXTREMES or bool(orders & {"inf", "-inf"})
+
+
+def _has_empty_shards(tensor: Tensor) -> bool:
+    """The same answer on every rank. The last rank's shard is the shortest."""
+    if not isinstance(tensor, DTensor) or not tensor.numel():
+        return False
+    last = [size - 1 for size in tensor.device_mesh.shape]
+    return not all(runs_of(tensor.shape, tensor.device_mesh, tensor.placements, last))
 
 
 def _over_all_elements(func: Callable[..., Any], tensor: DTensor, over_ranks: str) -> DTensor:

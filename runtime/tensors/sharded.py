@@ -46,7 +46,8 @@ def _as_value(name: str) -> Callable[..., Any]:
 
     @torch.compiler.disable
     def convert(tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-        with waiting(tensor):  # the gather that made it may still be running
+        # `torch.tensor` calls these with dispatch off. The tensor's gather may still be running.
+        with compat.with_dispatch(), waiting(tensor):
             value = getattr(_whole_values(tensor), name)(*args, **kwargs)
         if isinstance(value, numpy.ndarray):
             value.flags.writeable = False  # a write would not reach the shards
@@ -122,7 +123,7 @@ class ShardedTensor(DTensor):
     is_nonzero = _as_value("is_nonzero")
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and not self.dim() else super().__format__(spec)
+        return super().__format__(spec) if self.dim() or self.is_meta else format(self.item(), spec)
 
     def __dlpack__(self, *_: Any, **__: Any) -> Any:
         raise RuntimeError(

@@ -29,9 +29,15 @@ from fsdpc.runtime.tensors.recipes import (
     root_of,
     view_recipe,
 )
+from fsdpc.runtime.tensors.stored import OneRanksShard, check_own
 
 
 def targets_of(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if kwargs.get("max_norm") is not None and op.name.startswith("embedding"):
+        raise RuntimeError(
+            f"{op.name} with max_norm would change a sharded weight, but only has a gathered copy. "
+            "Leave max_norm out, and call renorm_ on the weight after the optimizer's step."
+        )
     if kwargs.get("out") is not None:
         return tensors_among([kwargs["out"]], {})
     if op.writes or kwargs.get("inplace"):
@@ -43,6 +49,10 @@ def targets_of(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> Any:
     """Runs an op that writes to `targets`. The caller has turned `__torch_function__` off."""
     func, args, kwargs = call
+    for each in (each for each in tensors if type(each) is OneRanksShard):
+        check_own(each, f"What was loaded for {describe(targets[0])}")
+    if op.is_collective and any(isinstance(each, DTensor) for each in targets):
+        return _write_collective(op, call, targets, tensors)
     if op.initialises and torch.is_grad_enabled():
         with torch.no_grad():  # as the function itself would, after it has passed the call on
             return write(op, call, targets, tensors)
@@ -99,6 +109,23 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     # `.data` and foreach ops would leave no mark, and gathered copies must see one.
     torch.autograd.graph.increment_version([compat.local(each) for each in roots])
     return result
+
+
+def _write_collective(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> Any:
+    """Each rank gives the whole tensor, as under DDP, and keeps its part of the result."""
+    if op.name not in ("all_reduce", "broadcast"):
+        raise RuntimeError(
+            f"torch.distributed.{op.name} would give {describe(targets[0])} other values on each "
+            "rank, and it has only one. Give it a plain tensor, such as .full_tensor()."
+        )
+
+    def finished(*args: Any, **kwargs: Any) -> Any:
+        if (work := call[0](*args, **kwargs)) is not None:
+            work.wait()
+        return work
+
+    with torch.no_grad():
+        return write(op._replace(is_collective=False), (finished, *call[1:]), targets, tensors)
 
 
 def _copied_weight(op: Op, target: Tensor, root: Tensor) -> Callable[[Tensor | None], bool] | None:
@@ -242,6 +269,8 @@ def conform(value: Tensor, like: DTensor, what: str, is_gradient: bool = False) 
             f"{what} of {describe(like)}, of shape {list(like.shape)}, was set to a tensor of "
             f"shape {list(value.shape)}. Resize the model before you shard it."
         )
+    if type(value) is OneRanksShard:
+        check_own(value, f"What was loaded for {describe(like)}")
     if isinstance(value, DTensor):
         value = reads.current(value)
         same = value.placements == like.placements

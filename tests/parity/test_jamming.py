@@ -341,6 +341,44 @@ def test_a_microbatch_that_skips_the_last_layer_runs_its_loss_in_turn(ranks, tal
     ranks(2).run(choose_heads, talks)
 
 
+class EndsEarly(models.Net):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.norm = nn.BatchNorm1d(64, affine=False)
+
+    def forward(self, x, is_short=False):
+        if not is_short:
+            return super().forward(x)
+        return nn.functional.dropout(self.norm(self.blocks[0](x)))
+
+
+def ends_early_late(model, seed):
+    return model(models.rows(seed, 2, 64), seed // 10 == 31).square().mean() / 10
+
+
+def with_a_penalty(model, seed):
+    output = model(x := models.rows(seed, 2, 64).requires_grad_())
+    [slope] = torch.autograd.grad(output.sum(), x, create_graph=True)
+    if model_state_for(model):
+        dist.all_reduce(torch.ones(1, device=DEVICE))
+    return (output.square().mean() + slope.square().mean()) / 100
+
+
+def twice_on_one_rank(model, seed):
+    return sum(square_loss(model, seed + 2 * each) for each in range(1 + seed % 2))
+
+
+def end_in_other_ways(loss):
+    with always_jam():
+        loop = Loop(lambda: (EndsEarly(models.Block, 3, 64), None), loss, kernels=None).train(5)
+    assert "groups of 4" in loop.text and not loop.seen.requests
+
+
+@pytest.mark.parametrize("loss", [ends_early_late, with_a_penalty, twice_on_one_rank])
+def test_the_models_return_need_not_be_the_last_of_a_forward(ranks, loss):
+    ranks(2).run(end_in_other_ways, loss)
+
+
 def attend_both_ways(start):
     def loss(model, seed):
         ids, is_causal = models.tokens(seed), seed < start or seed // 10 % 2 == 0

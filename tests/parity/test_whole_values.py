@@ -1,7 +1,9 @@
 """A value that is taken from a sharded tensor is the whole tensor's, or an error."""
 
+import contextlib
 import copy
 import gc
+import io
 import tempfile
 import time
 import warnings
@@ -19,7 +21,7 @@ from torch.utils.dlpack import to_dlpack
 import fsdpc
 from fsdpc.runtime.comm import waits
 from tests.support import models
-from tests.support.oracle import Pair
+from tests.support.oracle import Pair, shard
 from tests.support.ranks import DEVICE, Ranks
 
 READS = [
@@ -65,6 +67,103 @@ def read_everywhere():
 @pytest.mark.parametrize("size", [2, 3])
 def test_all_ranks_get_the_whole_value(ranks, size):
     ranks(size).run(read_everywhere)
+
+
+# `s` is a moment of the head's weight, and `thin` the gradient of a weight with one row.
+SCRIPTS = [
+    *("r = s.norm().item(), s.max().item(), s.tolist()[4][0]", "s[3].zero_()", "s[[0, 4]] = 0"),
+    "reload(optimizer); r = optimizer.state[w]['exp_avg'].sum().item()",
+    "r = torch.tensor([each.norm() for each in params]).tolist(), float(f'{w.norm()}')",
+    "dist.all_reduce(w.grad); w.grad /= dist.get_world_size()",
+    "dist.all_reduce(w.data, async_op=True).wait(); dist.broadcast(w, 0)",
+    "r = thin.abs().max().item(), thin.argmin().item(), thin.norm(torch.inf).item()",
+    "r = nn.utils.clip_grad_norm_(params, 0.01, torch.inf).item()",
+    "w.grad[4, 0] = torch.nan; r = w.grad.abs().max().item(); w.grad.zero_()",
+]
+
+
+def reload(optimizer, source=None):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    files = [file.getvalue()]
+    if source is not None:
+        dist.broadcast_object_list(files, source)
+    optimizer.load_state_dict(torch.load(io.BytesIO(files[0])))
+
+
+def thin_pair():
+    def build():
+        return nn.Sequential(nn.Linear(12, 5), nn.Tanh(), nn.Linear(5, 1)), models.square_loss
+
+    return Pair(build, torch.optim.AdamW, kernels=None).train(steps=1)
+
+
+def run_scripts():
+    for line in SCRIPTS:
+        pair, found = thin_pair(), []
+        pair.backward()
+        for optimizer in (pair.optimizer, pair.oracle_optimizer):
+            w, _, thin, _ = params = optimizer.param_groups[0]["params"]
+            names = dict(w=w, thin=thin.grad, params=params, optimizer=optimizer, r=())
+            exec(line, names := globals() | names | dict(s=optimizer.state[w]["exp_avg"]))
+            found.append(numpy.hstack([0, *numpy.atleast_1d(numpy.array(names["r"], object))]))
+        numpy.testing.assert_allclose(*(each.astype(float) for each in found), 1e-4, err_msg=line)
+        pair.step()
+        pair.check()
+
+
+def test_state_collectives_and_empty_shards_act_as_whole_tensors(ranks):
+    ranks(2).run(run_scripts)
+
+
+def refuse_what_would_be_lost():
+    pair = thin_pair()
+    layer = pair.model._orig_mod[0]
+    with pytest.raises(RuntimeError, match="reduce would give the parameter 0.weight other"):
+        dist.reduce(layer.weight, 0)
+    with pytest.raises(RuntimeError, match="max_norm would change"):
+        nn.functional.embedding(torch.tensor([0], device=DEVICE), layer.weight, max_norm=0.1)
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    dist.broadcast_object_list(files := [file.getvalue()], 0)
+    saved = torch.load(io.BytesIO(files[0]))
+    with pytest.raises(RuntimeError, match="holds one rank's shard"):
+        saved["weight"].norm()
+    fresh = torch.optim.AdamW(pair.model.parameters())
+    fresh.state.update(pair.optimizer.state)
+    for load in (
+        lambda: layer.load_state_dict(saved),
+        lambda: setattr(layer.weight, "data", saved["weight"]),
+        lambda: reload(pair.optimizer, 0),
+        lambda: reload(fresh, 0) or pair.rank and fresh.step(),
+    ):
+        refusal = pytest.raises(RuntimeError, match="is rank 0's shard, and this is rank 1")
+        with refusal if pair.rank else contextlib.nullcontext():
+            load()
+    pair.check()
+    model = models.Net().to(DEVICE)
+    model.blocks[1].up.weight.data = model.blocks[0].up.weight.data
+    with pytest.raises(ValueError, match="model.blocks.1.up.weight = model.blocks.0.up.weight"):
+        shard(model)
+
+
+def test_what_would_be_lost_or_mixed_is_refused(ranks):
+    ranks(2).run(refuse_what_would_be_lost)
+
+
+class Lists(models.Block):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.weights = [self.up.weight]
+
+    def forward(self, x):
+        return super().forward(x) + (x @ self.weights[0].t()).mean()
+
+
+def read_a_list():
+    Pair(lambda: (models.Net(Lists), models.square_loss)).train()
+
+
+def test_a_compiled_layer_reads_a_parameter_that_it_listed_before_sharding(ranks):
+    ranks(2).run(read_a_list)
 
 
 def read_alone(line):

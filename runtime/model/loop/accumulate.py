@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from fsdpc.runtime.model.loop.reach import Reach
 from fsdpc.runtime.model.loop.snapshots import SharedState
 from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.model.state import ModelState
-from fsdpc.runtime.profiling.trace import BACKWARD, Size
+from fsdpc.runtime.profiling.trace import BACKWARD, LOSS, Size, Trace
 
 
 class DataEnded(Exception):
@@ -156,8 +157,11 @@ def run_microbatches(
             peers_match = params.is_partitioned and not params.has_experts
             watch = Watch(state, peers.platform, is_first, peers_match)
         order, meetings = model_state.scheduler.order, None
-        if is_jammed and cache and cache.trace and not order.loss_is_silent and order.calls == 1:
-            meetings = Meetings(model_state.coordinator, cursor, cache.trace)
+        if is_jammed and cache and cache.trace:
+            if _differentiates_before_loss(cache.trace):
+                order = order._replace(calls=0)  # no return from a model is the last of its sites
+            if order.calls == 1 and not order.loss_is_silent:
+                meetings = Meetings(model_state.coordinator, cursor, cache.trace)
 
         def one(index: int) -> None:
             iteration.meter.start(size, profile if index == largest else None, mean)
@@ -197,6 +201,11 @@ def _watching(meter: Meter, watch: Watch | None) -> Iterator[None]:
     finally:
         meter.on_site = None
     watch.check(BACKWARD)
+
+
+def _differentiates_before_loss(trace: Trace) -> bool:
+    kinds = [site.kind for site in trace.sites]
+    return (BACKWARD, LOSS) in itertools.pairwise(kinds)
 
 
 def _flags(model_state: ModelState) -> list[tuple[object, str]]:

@@ -223,7 +223,7 @@ class Group:
         before = self.watch.known
         if changes := self.watch.follow(member.progress, kind):
             self._recover(member, before, changes, kind)
-        if kind == RETURN and member.progress.returns == self.calls:
+        if kind == RETURN and (member.progress.returns == self.calls or member.is_cancelled):
             self._await_loss(member)
         if kind == LOSS:
             member.is_past_loss = True
@@ -247,7 +247,7 @@ class Group:
                 "between steps, or in every microbatch. The next step runs them one by one."
             )
         is_lasting = any(key.ends_jamming for key in changes)
-        if not (early or is_lasting) and (kind == LOSS or not self.jams_forward):
+        if not (early or is_lasting) and (kind in (LOSS, RETURN) or not self.jams_forward):
             return  # the forwards run whole, in their order
         if any(each in early for each in lower):
             member.undo = before

@@ -60,8 +60,7 @@ class Watch:
         """As `check`, for a forward that has reached `site`."""
         if site == RETURN:
             progress.returns += 1
-            self._check_habits(site)
-            return ()
+            return self.check(site, is_first=not progress.sites)
         if site == FORWARD and progress.returns >= self.order.calls:
             self.order = self.order._replace(calls=progress.returns + 1)
         progress.sites += 1
@@ -98,9 +97,11 @@ class Watch:
                 self._allow(WRITTEN_ORDER, f"{module} keeps the tensors that forward saves")
 
     def finish(self) -> Order:
-        # A microbatch that left out a call would reach the collectives before its turn.
+        # A microbatch that left out such a use would reach the collectives before its turn.
         if self.order.calls > 1 and not self.order.loss_is_silent:
-            self._allow(BACKWARDS_ONLY, "the loss has collectives, and several calls of a model")
+            self._allow(
+                BACKWARDS_ONLY, "the loss has collectives, and uses weights after a model returns"
+            )
         if self.is_thorough:
             for name, _ in self.checksums.items() - self.state.checksums().items():
                 self._allow(WRITTEN_ORDER, f"the step changes {name}")

@@ -25,6 +25,8 @@ from fsdpc.runtime.comm.streams import Event
 from fsdpc.runtime.model.optimizers import elementwise
 from fsdpc.runtime.model.optimizers.shards import Entry, Place, places_of
 from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.tensors.sharded import follow
+from fsdpc.runtime.tensors.stored import check_own
 
 _MOST_STAGED = 1 << 30  # bytes, unless one weight's state is more
 _PIECES = 3  # that are on the device at once: one arrives, one is updated and one leaves
@@ -71,7 +73,7 @@ def _new_on_host(weight: Weight, like: Any) -> DTensor:
     shard = compat.local(like)
     made = weight.comm.platform.empty_on_host(shard.shape, shard.dtype, True)
     _ON_HOST.add(made.untyped_storage())
-    return compat.dtensor_like(made, like)
+    return follow(compat.dtensor_like(made, like), weight.param)
 
 
 class _Piece:
@@ -205,6 +207,8 @@ def load_around(optimizer: Optimizer, saved: dict[str, Any], hosted: Collection[
             entry, state = Entry(optimizer, weight, place), dict(states[index])
             for name, value in list(state.items()):
                 if isinstance(value, Tensor) and value.dim() and value.shape == entry.shape:
+                    if isinstance(value, DTensor):
+                        check_own(value, f"The optimizer's {name} of {weight.name}")
                     value = entry.conformed(state.pop(name), entry.dims).to(weight.dtype)
                     if not is_hosted(value):
                         value, source = _new_on_host(weight, value), value

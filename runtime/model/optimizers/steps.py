@@ -97,7 +97,7 @@ def _view_of(optimizer: Optimizer) -> View | None:
             return None
         if not compat.has_optimizer_load_hook(optimizer, before_load):
             optimizer.register_load_state_dict_pre_hook(before_load)
-            optimizer.register_load_state_dict_post_hook(hosting.put_back, prepend=True)
+            optimizer.register_load_state_dict_post_hook(_after_load, prepend=True)
         seen.known.add(optimizer)
         complete_state_dicts(optimizer)
         seen.views[optimizer] = view
@@ -109,6 +109,12 @@ def before_load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         hosting.load_around(optimizer, saved, view.hosted(optimizer))
 
 
+def _after_load(optimizer: Optimizer) -> None:
+    hosting.put_back(optimizer)
+    if (view := _view_of(optimizer)) is not None:
+        view.adopt_state(optimizer)
+
+
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     """May return other arguments for the step. See Note [Optimizer views]."""
@@ -117,6 +123,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     check_possible(optimizer)
     take_stray_values(optimizer)
+    view.adopt_state(optimizer)
     if algorithm_of(optimizer) is None and not is_elementwise(optimizer):
         view.begin()
         return None

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, cast
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
@@ -24,6 +25,8 @@ from fsdpc.runtime.model.optimizers.shards import Place, hollow_twin, places_of
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors.owners import owner_of
+from fsdpc.runtime.tensors.sharded import follow
+from fsdpc.runtime.tensors.stored import OneRanksShard, check_own
 
 
 class _Model(Protocol):
@@ -57,6 +60,16 @@ class View:
         owners = map(owner_of, {weight.model: weight for weight in self.weights}.values())
         return cast(list[_Model], list(filter(None, owners)))
 
+    def adopt_state(self, optimizer: Optimizer) -> None:
+        """Gives state that is new or was loaded our class, whose numbers are the whole tensor's."""
+        with compat.no_torch_function():
+            for weight in self.weights:
+                for name, value in optimizer.state.get(weight.param, {}).items():
+                    if type(value) in (DTensor, OneRanksShard):
+                        check_own(value, f"The optimizer's {name} of {weight.name}")
+                        value.__class__ = DTensor
+                        follow(value, weight.param)
+
     def begin(self) -> None:
         for model in self.models():
             model.before_optimizer_step(self.weights)
@@ -66,6 +79,7 @@ class View:
         """Counts and times a step that has updated the shards. See Note [Optimizer steps]."""
         models, start, self.start = self.models(), self.start, None
         stepped = self.with_gradients()
+        self.adopt_state(optimizer)
         # An optimizer's models may be sharded over different ranks.
         for coordinator in () if _changes_nothing(optimizer) else {m.coordinator for m in models}:
             own = {model.params for model in models if model.coordinator is coordinator}

@@ -8,7 +8,6 @@ import itertools
 from typing import Any
 from unittest import mock
 
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -16,6 +15,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.model import lone
 from fsdpc.runtime.model.units import slots_of
 from fsdpc.runtime.tensors.owners import owner_of, weight_of
+from fsdpc.runtime.tensors.stored import check_own
 
 # Whether each library's method gathers DTensors. A script's own is left alone.
 _SAVERS = {
@@ -98,22 +98,5 @@ def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any
 def _check_own_shards(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
     with compat.no_torch_function():
         for key, value in state.items():
-            if isinstance(value, DTensor) and (rank := _other_owner(value)) is not None:
-                raise RuntimeError(
-                    f"The state dict's {key} is rank {rank}'s shard, and this is rank "
-                    f"{dist.get_rank()}. torch.save writes only the shards of the rank that calls "
-                    "it. Use torch.distributed.checkpoint, or give each rank its own file."
-                )
-
-
-def _other_owner(tensor: DTensor) -> int | None:
-    """Returns the rank that saved `tensor`, or None if this rank holds the same shard.
-
-    An unpickled mesh keeps the coordinate of the rank that saved it.
-    """
-    ranks, saved = tensor.device_mesh.mesh, tensor.device_mesh.get_coordinate()
-    if saved is None or (owner := int(ranks[tuple(saved)])) == dist.get_rank():
-        return None
-    axes = zip(tensor.placements, saved, strict=True)
-    replicas = ranks[tuple(slice(None) if each.is_replicate() else at for each, at in axes)]
-    return None if dist.get_rank() in replicas.flatten().tolist() else owner
+            if isinstance(value, DTensor):
+                check_own(value, f"The state dict's {key}")
