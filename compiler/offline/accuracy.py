@@ -75,7 +75,10 @@ def _differences(planner: Planner, job: Job, outcome: Outcome) -> dict[str, bool
         f"more than {_RANKS[1]} ranks": job.world_size > _RANKS[1],
         "so small a model": parameters < _PARAMETERS[0],
         "so large a model": parameters > _PARAMETERS[1],
-        "a model without attention": not keys,
+        "eager attention, or none, which --attention does not change": not keys,
+        "a sliding window, whose dense mask FlashAttention would not need": (
+            0 < _window(rehearsal.model_state.model) < max(keys, default=0)
+        ),
         f"rows of over {_LONGEST:,} tokens": max(keys, default=0) > _LONGEST,
         "cuDNN's attention": device.attention == CUDNN,
         "experts": bool(rehearsal.plans.experts),
@@ -94,3 +97,7 @@ def _differences(planner: Planner, job: Job, outcome: Outcome) -> dict[str, bool
             outcome.exposed_communication_seconds > _EXPOSED * outcome.step_seconds
         ),
     }
+
+
+def _window(model: object) -> int:
+    return getattr(getattr(model, "config", None), "sliding_window", None) or 0

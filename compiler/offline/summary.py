@@ -267,6 +267,9 @@ def _table(summary: dict[str, Any], job: Job) -> list[str]:
     ]
 
 
+_NO_MARGIN = ", whose peak leaves the budget no margin for error"
+
+
 def _remedies(summary: dict[str, Any]) -> list[str]:
     if summary["fits"]:
         return []
@@ -275,9 +278,10 @@ def _remedies(summary: dict[str, Any]) -> list[str]:
             f"The job does not fit. Neither checkpointing, a smaller batch, offload nor "
             f"{MOST_RANKS:,} ranks is enough: it needs more memory on each rank."
         ]
+    is_narrow = summary["peak_bytes"] <= summary["budget_bytes"]
     return [
-        "The job does not fit, even with the leanest plan. It would fit with, from the fewest "
-        "GPU-hours:",
+        f"The job does not fit, even with the leanest plan{_NO_MARGIN * is_narrow}. It would fit "
+        "with, from the fewest GPU-hours:",
         *(
             f"  {as_flags(each['changes'])}  ({show_bytes(each['peak_bytes'])}, "
             f"{each['tokens_per_second_per_rank']:,.0f} tokens/s per rank)"

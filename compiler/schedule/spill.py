@@ -48,21 +48,19 @@ def spill(model: nn.Module, units: Sequence[Unit], mesh: DeviceMesh, options: Op
 
 
 def _count(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh, options: Options) -> int:
-    has_host = (
-        PLATFORMS.get(mesh.device_type, Platform) is not Platform and options.host_budget != 0
-    )
-    is_chosen = (
-        isinstance(options.offload_policy, CPUOffloadPolicy) or options.memory_budget == "min"
-    )
-    if not has_host or is_chosen or any(isinstance(p, DTensor) for p in model.parameters()):
+    is_accelerator = PLATFORMS.get(mesh.device_type, Platform) is not Platform
+    if not is_accelerator or any(isinstance(each, DTensor) for each in model.parameters()):
         return 0
     world.check_backends()
     ranks, device = sorted(mesh.mesh.flatten().tolist()), world.device_for(mesh.device_type)
     coordinator = coordinator_for(ranks, device)
     platform = coordinator.peers.platform
-    total, host = coordinator.share(
-        "sharding a model", [platform.total_bytes(), platform.host_bytes], each_field(min)
-    )
+    sizes = [platform.total_bytes(), platform.host_bytes]
+    subject = {"what": "sharding a model", **options.agreed}
+    total, host = coordinator.share(subject, sizes, each_field(min))
+    is_offloaded = isinstance(options.offload_policy, CPUOffloadPolicy)
+    if is_offloaded or options.memory_budget == "min" or options.host_budget == 0:
+        return 0
     budget = options.budget_on(total)
     limit = budget if isinstance(budget, int) else headroom.usable_of_total(total)
     return spilled_count(model, layers, mesh.size(-1), limit, options.host_budget or host)

@@ -19,6 +19,7 @@ From then on, with no hook
     time (tensors/clipping.py).
     `_save_state_dict`, `execute_save` and `_distribute_tensors`, of torch.distributed.checkpoint,
     which would save a mix of steps, hang, or load wrong rows (model/state_dicts/checkpoints.py).
+    Its `stage`, whose copies would otherwise count as the script's hold on a shard.
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words (model/wrappers.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
@@ -109,11 +110,18 @@ def wrap_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> None:
 
 
 def wrap_checkpoints(
-    save: Callable[..., Any], save_later: Callable[..., Any], distribute: Callable[..., Any]
+    save: Callable[..., Any],
+    save_later: Callable[..., Any],
+    stage: Callable[..., Any],
+    distribute: Callable[..., Any],
 ) -> None:
-    """For three inner functions of torch.distributed.checkpoint, as in `wrap_clipping`."""
+    """For four inner functions of torch.distributed.checkpoint, as in `wrap_clipping`."""
     from torch.distributed import _state_dict_utils
-    from torch.distributed.checkpoint import _async_thread_executor, state_dict_saver
+    from torch.distributed.checkpoint import (
+        _async_thread_executor,
+        _state_dict_stager,
+        state_dict_saver,
+    )
 
     def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         stock = getattr(owner, name)
@@ -121,6 +129,7 @@ def wrap_checkpoints(
 
     wrap(state_dict_saver, "_save_state_dict", save)
     wrap(_async_thread_executor._ThreadBasedAsyncCheckpointExecutor, "execute_save", save_later)
+    wrap(_state_dict_stager.StateDictStager, "stage", stage)
     wrap(_state_dict_utils, "_distribute_tensors", distribute)
 
 

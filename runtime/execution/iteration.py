@@ -182,7 +182,7 @@ class Iteration:
         return self.choice.holds if self.program or not profiler else profiler.live
 
     def held_copies(self) -> Iterator[Copy]:
-        for gather in self.cursor.machine.live if self.cursor else ():
+        for gather in list(self.cursor.machine.live) if self.cursor else ():
             yield from gather.copies.values()
 
     def make_room(self, excess: int = 0) -> None:

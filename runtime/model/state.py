@@ -337,6 +337,13 @@ class ModelState:
                     "options['gather_dtype']."
                 )
 
+    def before_loan(self, weight: Weight) -> None:
+        """Waits for the gathers that are reading the shard, so that a write cannot tear them."""
+        iteration = self.coordinator.iteration
+        for copy in (weight.copy, *(iteration.held_copies() if iteration else ())):
+            if copy is not None and copy.weight is weight:
+                copy.arrival.wait()
+
     def reshard(self, *groups: Group) -> None:
         for group in groups or self.params.groups:
             self.coordinator.copies.drop(self.params.groups[group])

@@ -39,7 +39,6 @@ class Transfer:
     def wait(self) -> None:
         if not self.events:
             return
-        events, self.events = self.events, []
         kind, layer, tape = self.kind, self.layer, self.comm.streams.tape
         waiting = named(f"wait for {kind}", layer)
         try:
@@ -47,13 +46,15 @@ class Transfer:
                 tape.span("compute", "wait", f"{kind} of {layer}", waiting) if tape else waiting,
                 self.comm.waits.on(f"for the {kind} of {layer!r}"),
             ):
-                for event in events:
+                for event in self.events:
                     event.wait()
         except RuntimeError as error:
             raise PeerFailed(
                 f"fsdpc waited for the {kind} of {layer!r}, which failed. "
                 f"Look for an earlier error on another rank. The backend said: {error}"
             ) from error
+        finally:
+            self.events = []  # only now, since a thread of the script's may be waiting too
 
 
 class Collective:
@@ -137,7 +138,7 @@ class Gather(Collective):
         hooked = [w for w in bucket if isinstance(w, HookedWeight) and self.dtype is None]
         if hooked:
             bucket = [weight for weight in bucket if weight not in hooked]
-        shards = [weight.shard() for weight in bucket]
+        shards = [weight.shard_to_send() for weight in bucket]
         dtype, empty = self.dtype or self.bucket[0].gather_dtype, comm.platform.buffers.empty
         rows = [empty((comm.size, weight.width), dtype) for weight in bucket]
         rebuilt = {w: w.layout.rebuild(row) for w, row in zip(bucket, rows, strict=True)}

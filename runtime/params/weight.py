@@ -44,6 +44,10 @@ class Loans:
     begun: int = 0
     ended: int = 0
 
+    @property
+    def is_out(self) -> bool:
+        return self.begun != self.ended
+
     @compat.untraced
     def end(self) -> None:
         self.ended += 1
@@ -156,6 +160,10 @@ class Weight:
 
     def shard(self) -> Tensor:
         return self.layout.row(compat.local(self.param))
+
+    def shard_to_send(self) -> Tensor:
+        """The script may write to a lent shard while it travels, so that one is copied first."""
+        return self.shard().clone() if self.loans.is_out else self.shard()
 
     def take_edits(self, unsharded: Tensor) -> None:
         """Writes to the shard the elements that differ. The others keep their precision."""

@@ -24,6 +24,7 @@ from fsdpc.runtime.tensors.recipes import (
 )
 
 _OVER_RANKS = {"any": "max", "all": "min"}
+_PRODUCTS = {"mm", "bmm", "addmm", "matmul", "__matmul__", "__rmatmul__", "einsum", "linear"}
 _EXTREMES = {"max", "min", "amax", "amin", "aminmax", "argmax", "argmin"}
 
 
@@ -125,6 +126,8 @@ def on_shards(op: Op, call: Call, tensors: list[Tensor]) -> Any:
         return _over_all_elements(func, args[0], _OVER_RANKS[op.name])
     if op.is_factory or op.is_foreach or (op.is_pointwise and tensors[0].dim()):
         return func(*args, **kwargs)
+    if op.name in _PRODUCTS:  # DTensor would gather a factor with no agreement
+        meet(tensors[0], "a matrix product")
     try:
         with waiting(tensors[0]):
             return func(*args, **kwargs)

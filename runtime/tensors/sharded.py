@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ from fsdpc.runtime.tensors.stored import OneRanksShard
 from fsdpc.runtime.tensors.unread import Unread
 
 Placements = Sequence[Placement] | None
+# True in library code that takes a shard only to copy it, which is then no loan.
+is_copying = contextvars.ContextVar("is_copying", default=False)
 
 # What a forward, or its recomputation, must see of a weight that it has not gathered.
 _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
@@ -216,18 +219,24 @@ def _lend(weight: Weight, alias: Tensor) -> Tensor:
 
     See Note [Stamps]. Nothing tells when the loan of a tensor subclass ends.
     """
-    weight.loans.begun += 1
+    _begin_loan(weight)
     if type(alias) is Tensor and not alias.is_meta:
         alias = alias.detach() if alias.grad_fn is None else alias
         weakref.finalize(compat.give_own_storage(alias), weight.loans.end).atexit = False
     return alias
 
 
+def _begin_loan(weight: Weight) -> None:
+    if (owner := owner_of(weight)) is not None:
+        owner.before_loan(weight)
+    weight.loans.begun += 1
+
+
 def _shard_taken(tensor: Tensor) -> None:
     """The script has the shard itself, so that loan never ends."""
     with compat.no_torch_function():
-        if (weight := weight_of(root_of(tensor))) is not None:
-            weight.loans.begun += 1
+        if (weight := weight_of(root_of(tensor))) is not None and not is_copying.get():
+            _begin_loan(weight)
 
 
 def _shard_replaced(tensor: Tensor) -> None:

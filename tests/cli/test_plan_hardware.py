@@ -140,3 +140,11 @@ def test_a_job_may_be_over_its_budget_and_still_fit_the_device():
         planner.rehearsals = tied.rehearsals
         fits.append(((column := fsdp2_of(planner, job)).fits, column.fits_device))
     assert fits == [(True, True), (False, True), (False, False)]
+
+
+def test_a_forecast_says_that_a_window_is_priced_as_a_dense_mask(plan, tmp_path):
+    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, vocab_size=64)
+    config = dict(model_type="mistral", num_attention_heads=8, sliding_window=32, **sizes)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = plan(tmp_path, "--world-size 2 --device h100 --batch 1 --seq 64 --eager-layers")
+    assert "sliding window" in " ".join(found["accuracy"]["outside"])

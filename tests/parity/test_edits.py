@@ -18,6 +18,7 @@ import fsdpc
 from fsdpc.runtime.params.weight import Weight
 from tests.api.test_fully_shard import by_hand
 from tests.support import models, sim, sweeps
+from tests.support.jamming import always_jam
 from tests.support.oracle import Pair, shard, whole
 from tests.support.ranks import DEVICE
 
@@ -406,7 +407,8 @@ def fill_between_microbatches(form, budget):
             return model(models.rows(0)).mean()
 
         step = fsdpc.forward_backward(pair.model, loss)
-        losses = [step([1.0, 2.0, 3.0]).item() for _ in range(4)]
+        with always_jam():
+            losses = [step([1.0, 2.0, 3.0]).item() for _ in range(4)]
         assert losses == pytest.approx([2] * 4), name
 
 

@@ -176,7 +176,9 @@ def read_alone(line):
     pair.zero_grad().train()
 
 
-@pytest.mark.parametrize("line", ["w.tolist()", "w.norm().item()", "w.detach().cpu().numpy()"])
+@pytest.mark.parametrize(
+    "line", ["w.tolist()", "w.norm().item()", "w.detach().cpu().numpy()", "w @ w.t()"]
+)
 def test_a_lone_rank_is_told_its_line(ranks, line):
     ranks(2).run(read_alone, line)
 
@@ -272,6 +274,7 @@ def save_in_a_loop(folder):
         dist.all_reduce(torch.ones(3, device=DEVICE))
         pair.step()
     saving.result()
+    assert not any(weight.loans.is_out for weight in pair.model_state.weights)
     dcp.load(found := copy.deepcopy(pair.oracle.state_dict()), checkpoint_id=f"{folder}/11")
     torch.testing.assert_close(found, expected)
     pair.backward()

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc.runtime.comm.errors import PeerFailed
 from fsdpc.runtime.compat.nested import tensors_in
 from fsdpc.runtime.execution.meter import Meter
+from fsdpc.runtime.execution.orders import WRITTEN_ORDER, Order
 from fsdpc.runtime.execution.phases import Phase
 from fsdpc.runtime.execution.scheduler import Microbatches
 from fsdpc.runtime.model.loop.group import Group
@@ -25,6 +26,7 @@ from fsdpc.runtime.model.loop.reach import Reach
 from fsdpc.runtime.model.loop.snapshots import SharedState
 from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.model.state import ModelState
+from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.trace import BACKWARD, LOSS, Size, Trace
 
 
@@ -139,7 +141,8 @@ def run_microbatches(
     size = functools.reduce(Size.union, sizes, Size())
     mean = sum(each.elements for each in sizes) / count if count > 1 else 0.0
     orders = model_state.scheduler.orders[name]
-    own = (own or Microbatches(count, None, count, count))._replace(order=orders.allowed)
+    own = own or Microbatches(count, None, count, count)
+    own = own._replace(order=_unless_lent(orders.allowed, model_state.weights))
     with model_state.iteration(name, size, own, check) as (iteration, profile):
         cursor = iteration.cursor
         assert cursor is not None
@@ -201,6 +204,13 @@ def _watching(meter: Meter, watch: Watch | None) -> Iterator[None]:
     finally:
         meter.on_site = None
     watch.check(BACKWARD)
+
+
+def _unless_lent(order: Order, weights: Sequence[Weight]) -> Order:
+    """No watch would see a write through a plain alias of a shard. See Note [Stamps]."""
+    lent = next((each for each in weights if each.loans.is_out), None)
+    reason = lent and f"the script holds the shard of {lent.name}, as from to_local()"
+    return order._replace(level=WRITTEN_ORDER, reason=reason, is_pure=False) if reason else order
 
 
 def _differentiates_before_loss(trace: Trace) -> bool:

@@ -16,7 +16,7 @@ from fsdpc.runtime.comm.startup.process_groups import host_group
 from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 from fsdpc.runtime.tensors import exchange
 from fsdpc.runtime.tensors.chunks import is_strided
-from fsdpc.runtime.tensors.sharded import ShardedTensor
+from fsdpc.runtime.tensors.sharded import ShardedTensor, is_copying
 
 _SAVING_GROUPS: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
@@ -53,6 +53,15 @@ def _save_later(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+def _stage(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A loan that never ended would make the host wait at every later layer. See Note [Stamps]."""
+    token = is_copying.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        is_copying.reset(token)
+
+
 def _distribute(
     stock: Callable[..., None], state: dict[str, Any], keys: Sequence[str], *args: Any, **kw: Any
 ) -> None:
@@ -70,4 +79,4 @@ def _distribute(
 
 @functools.cache
 def guard_checkpoints() -> None:
-    compat.wrap_checkpoints(_save, _save_later, _distribute)
+    compat.wrap_checkpoints(_save, _save_later, _stage, _distribute)
