@@ -15,6 +15,7 @@ from fsdpc.runtime.model import materialise
 from fsdpc.runtime.model.boundary import Boundary
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.state_dicts.guards import guard
+from fsdpc.runtime.tensors.sharded import without_loans
 
 # Methods that call the model a number of times that may differ between ranks.
 LOOPING_METHODS = ("generate",)
@@ -83,7 +84,8 @@ def _convert(
             change = functools.partial(materialise.keep_or_poison, change)
         if (boundary := boundary_of(model)) is not None and boundary.group.is_spilled:
             change = functools.partial(materialise.keep_on_host, change)
-    return compat.convert(model, change, recurse)
+    with without_loans():
+        return compat.convert(model, change, recurse)
 
 
 def interceptor_of(module: Any) -> Interceptor | None:

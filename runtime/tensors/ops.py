@@ -19,7 +19,7 @@ _METADATA = {
     *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_pinned"),
     *("register_hook", "register_post_accumulate_grad_hook", "backward", "grad"),
     *("_has_compatible_shallow_copy_type", "_is_view"),
-    *("requires_grad_", "detach_", "share_memory_"),
+    *("requires_grad_", "detach_"),
 }
 _OPERATORS = {f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")} | {
     "__itruediv__": "div_",

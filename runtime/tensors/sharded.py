@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -33,8 +34,7 @@ from fsdpc.runtime.tensors.stored import OneRanksShard
 from fsdpc.runtime.tensors.unread import Unread
 
 Placements = Sequence[Placement] | None
-# True in library code that takes a shard only to copy it, which is then no loan.
-is_copying = contextvars.ContextVar("is_copying", default=False)
+_is_lending = contextvars.ContextVar("is_lending", default=True)
 
 # What a forward, or its recomputation, must see of a weight that it has not gathered.
 _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
@@ -125,6 +125,10 @@ class ShardedTensor(DTensor):
     __index__, __array__ = _as_value("__index__"), _as_value("__array__")
     is_nonzero = _as_value("is_nonzero")
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        with without_loans():
+            return super().__repr__()
+
     def __format__(self, spec: str) -> str:
         return super().__format__(spec) if self.dim() or self.is_meta else format(self.item(), spec)
 
@@ -132,6 +136,8 @@ class ShardedTensor(DTensor):
         raise RuntimeError(
             "A sharded tensor has no memory of its own to share. Use .full_tensor(), on all ranks."
         )
+
+    share_memory_ = __dlpack__
 
     @property
     @compat.untraced
@@ -232,10 +238,23 @@ def _begin_loan(weight: Weight) -> None:
     weight.loans.begun += 1
 
 
+@contextlib.contextmanager
+def without_loans() -> Iterator[None]:
+    """For torch's code that takes a shard and keeps nothing of it.
+
+    A loan that never ended would make the host wait at every later layer, and rule out jamming.
+    """
+    token = _is_lending.set(False)
+    try:
+        yield
+    finally:
+        _is_lending.reset(token)
+
+
 def _shard_taken(tensor: Tensor) -> None:
     """The script has the shard itself, so that loan never ends."""
     with compat.no_torch_function():
-        if (weight := weight_of(root_of(tensor))) is not None and not is_copying.get():
+        if (weight := weight_of(root_of(tensor))) is not None and _is_lending.get():
             _begin_loan(weight)
 
 

@@ -58,7 +58,7 @@ def read_everywhere():
             numpy.testing.assert_allclose(found, expected, atol=1e-5, err_msg=line)
     with pytest.raises(ValueError, match="read-only"):
         pair.model.head.weight.detach().cpu().numpy()[0] = 0
-    for export in (to_dlpack, torch.from_dlpack):
+    for export in (to_dlpack, torch.from_dlpack, lambda each: each.share_memory_()):
         for tensor in (pair.model.head.weight.detach(), pair.model.head.weight.grad):
             with pytest.raises(RuntimeError, match="full_tensor|data pointer"):
                 export(tensor)
@@ -274,6 +274,7 @@ def save_in_a_loop(folder):
         dist.all_reduce(torch.ones(3, device=DEVICE))
         pair.step()
     saving.result()
+    assert "DTensor" in repr(pair.model.to(DEVICE).head.weight)
     assert not any(weight.loans.is_out for weight in pair.model_state.weights)
     dcp.load(found := copy.deepcopy(pair.oracle.state_dict()), checkpoint_id=f"{folder}/11")
     torch.testing.assert_close(found, expected)

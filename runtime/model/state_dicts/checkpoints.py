@@ -16,7 +16,7 @@ from fsdpc.runtime.comm.startup.process_groups import host_group
 from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 from fsdpc.runtime.tensors import exchange
 from fsdpc.runtime.tensors.chunks import is_strided
-from fsdpc.runtime.tensors.sharded import ShardedTensor, is_copying
+from fsdpc.runtime.tensors.sharded import ShardedTensor, without_loans
 
 _SAVING_GROUPS: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
@@ -54,12 +54,8 @@ def _save_later(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _stage(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A loan that never ended would make the host wait at every later layer. See Note [Stamps]."""
-    token = is_copying.set(True)
-    try:
+    with without_loans():
         return stock(*args, **kwargs)
-    finally:
-        is_copying.reset(token)
 
 
 def _distribute(
