@@ -10,7 +10,7 @@ from fsdpc.compiler.offline.devices import PRESETS, Device, Ring, ring_share
 from fsdpc.compiler.offline.errors import PlanError
 from fsdpc.compiler.offline.gpus.presets import SUSTAINED
 from fsdpc.compiler.offline.models import read_json
-from fsdpc.runtime.comm.headroom import LIVE_SHARE
+from fsdpc.runtime.comm.memory.headroom import LIVE_SHARE
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 from fsdpc.runtime.profiling.peaks import known_card
 

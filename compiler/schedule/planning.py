@@ -31,7 +31,7 @@ from fsdpc.passes.ir.formulas import MICROBATCHES, symbolic
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.ir.structure import OFF
 from fsdpc.passes.pipeline import PIPELINE, run_passes
-from fsdpc.runtime.comm.buffers import LEAST_BYTES
+from fsdpc.runtime.comm.memory.buffers import LEAST_BYTES
 from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
 from fsdpc.runtime.execution.program import Program

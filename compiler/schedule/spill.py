@@ -15,8 +15,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
 from fsdpc.compiler.options import Options
-from fsdpc.runtime.comm import headroom
 from fsdpc.runtime.comm.channel import each_field
+from fsdpc.runtime.comm.memory import headroom
 from fsdpc.runtime.comm.platform import PLATFORMS, Platform
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.model import assembly

@@ -207,6 +207,15 @@ class UnitCall:
         elif any(flags):
             raise lost_write(self.label, weight)
 
+    def renew(self, weight: Weight, values: Tensor) -> None:
+        """Takes the values that the script wrote to the shard while this call ran."""
+        self.shown[weight].data.copy_(values)
+        with compat.no_torch_function():
+            (before, version, storage), stamp = self.marks[weight], weight.stamp()
+        if weight in self.saved:  # before the write, so backward must still refuse it
+            stamp = (before[0], *stamp[1:])
+        self.marks[weight] = stamp, version, storage
+
     def holds(self, weight: Weight) -> bool:
         """Whether this call has an up-to-date unsharded copy of `weight`."""
         return weight in self.copies and not self.has_changed(weight)

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm import headroom, host_memory
-from fsdpc.runtime.comm.buffers import Buffers
+from fsdpc.runtime.comm.memory import headroom, host_memory
+from fsdpc.runtime.comm.memory.buffers import Buffers
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.comm.streams import CpuStreams, CudaStreams, InlineCpuStreams, Streams
 from fsdpc.runtime.comm.transport import (

@@ -66,7 +66,7 @@ def compile_kernels(
     `on_halves` is called if AOTAutograd's wrappers have nothing to add to the kernels.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config, partitioners
+    from torch._functorch import partitioners
     from torch._functorch.aot_autograd import make_boxed_func
 
     def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ def compile_kernels(
         return finish_backward(half, around_backward(half, primals, lambda: eager(half)))
 
     # A hit in AOTAutograd's cache would hide the halves. Inductor's own cache still applies.
-    with config.patch(enable_autograd_cache=False):
+    with no_autograd_cache():
         if inductor is None:
             return aot_autograd(
                 fw_compiler=forward_eagerly,
@@ -264,3 +264,9 @@ def _later(inductor: dict[str, Any], kwargs: dict[str, Any]) -> Callable[[GraphM
             return compile_fx.compile_fx_inner(module, inputs, **settings)
 
     return compile_slice
+
+
+def no_autograd_cache() -> Any:
+    from torch._functorch import config
+
+    return config.patch(enable_autograd_cache=False)

@@ -20,7 +20,8 @@ From then on, with no hook
     `_save_state_dict`, `execute_save` and `_distribute_tensors`, of torch.distributed.checkpoint,
     which would save a mix of steps, hang, or load wrong rows (model/state_dicts/checkpoints.py).
     Its `stage`, whose copies would otherwise count as the script's hold on a shard.
-    Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words (model/wrappers.py).
+    Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words
+    (model/checks/wrappers.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
     clean up after an error.
@@ -220,8 +221,11 @@ def tracing_instead(function: Callable[..., Any], substitute: Callable[..., Any]
             del handlers[function]
 
 
-def trace_as_attribute(kind: type, name: str) -> None:
-    """Where a graph may not break, Dynamo takes this attribute in place of a `kind` of tensor."""
+def trace_as_attribute(kind: type, name: str, adapt: Callable[[Any], Any] | None = None) -> None:
+    """Where a graph may not break, Dynamo takes this attribute in place of a `kind` of tensor.
+
+    That graph is then compiled by `adapt(backend)`.
+    """
     from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.source import AttrSource
     from torch._dynamo.variables.builder import VariableBuilder
@@ -230,6 +234,8 @@ def trace_as_attribute(kind: type, name: str) -> None:
         if not builder.tx.output.root_tx.one_graph:
             return builder.wrap_user_defined(value)
         builder.install_guards(GuardBuilder.TYPE_MATCH)
+        if adapt and "is_adapted" not in vars(graph := builder.tx.output):
+            graph.compiler_fn, graph.is_adapted = adapt(graph.compiler_fn), True
         return VariableBuilder(builder.tx, AttrSource(builder.source, name))(getattr(value, name))
 
     for traces_numpy in (False, True):

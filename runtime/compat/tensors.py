@@ -194,9 +194,13 @@ def owns_storage(tensor: Tensor) -> bool:
     """Whether it fills its memory, and no other tensor can see that."""
     if storage_id(tensor) is None:
         return False
+    return tensor.untyped_storage().nbytes() == tensor.nbytes and count_aliases(tensor) == 1
+
+
+def count_aliases(tensor: Tensor) -> int:
+    """The number of tensors that have its memory, itself included."""
     storage = tensor.untyped_storage()
-    # One user is the tensor, and one is the storage's Python object.
-    return storage.nbytes() == tensor.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # one user is this Python object
 
 
 def version(tensor: Tensor) -> int:

@@ -19,6 +19,9 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.model import parameter
 from fsdpc.runtime.model.boundary import Boundary
+from fsdpc.runtime.model.checks.aliases import check_no_aliases
+from fsdpc.runtime.model.checks.watch import registrations
+from fsdpc.runtime.model.checks.wrappers import check_accelerate
 from fsdpc.runtime.model.interceptor import intercept, interceptor_of, model_state_for
 from fsdpc.runtime.model.optimizers import steps
 from fsdpc.runtime.model.sharding import ranks, replace
@@ -26,8 +29,6 @@ from fsdpc.runtime.model.sharding.cuts import Cut, DataMesh, asked_cut, settled
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.state_dicts.checkpoints import guard_checkpoints
 from fsdpc.runtime.model.units import Unit, slots_of
-from fsdpc.runtime.model.watch import registrations
-from fsdpc.runtime.model.wrappers import check_accelerate
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.hooked import has_hooks
@@ -63,7 +64,7 @@ def shard(
     everyone = ranks.all_ranks(group, cuts, inner)
     coordinator = ranks.coordinator_for(everyone, world.device_for(mesh.device_type))
     _check_ties(units, group)
-    replace.check_no_aliases(model)
+    check_no_aliases(model)
     settings = settings | {
         "mesh": (mesh.mesh - mesh.mesh.min() + everyone[0]).tolist(),  # alike in each slice
         "mp_policy": repr(group.policy),

@@ -19,7 +19,7 @@ from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.loss.heads import Heads, may_be_head
 from fsdpc.runtime.loss.lazy import with_dense_logits
-from fsdpc.runtime.model.data_writes import watching
+from fsdpc.runtime.model.checks.data_writes import watching
 from fsdpc.runtime.model.hooks import Hooks
 from fsdpc.runtime.model.units import Unit
 from fsdpc.runtime.params.group import Group

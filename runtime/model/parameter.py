@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors.owners import Owner, register
-from fsdpc.runtime.tensors.sharded import ShardedTensor
+from fsdpc.runtime.tensors.sharded import ShardedTensor, allow_in_stock_graphs
 
 
 def adopt(param: DTensor, weight: Weight, owner: Owner) -> None:
@@ -59,7 +59,7 @@ class ReplacedDTensor(DTensor):
 
 _REPLACED = (ReplacedParameter, ReplacedDTensor)
 for _kind in _REPLACED:
-    compat.trace_as_attribute(_kind, "as_dtensor")
+    allow_in_stock_graphs(_kind)
 
 
 def successor(param: Tensor) -> Tensor:

@@ -29,10 +29,11 @@ from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
 from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import lone, materialise, parameter, refresh
 from fsdpc.runtime.model.boundary import Boundary, Method
+from fsdpc.runtime.model.checks.aliases import Aliases
+from fsdpc.runtime.model.checks.watch import registrations
 from fsdpc.runtime.model.measurements import Measurements
 from fsdpc.runtime.model.optimizers import early, hosting
 from fsdpc.runtime.model.optimizers.footprint import movable_state, outgrew
-from fsdpc.runtime.model.watch import registrations
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
@@ -40,6 +41,7 @@ from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.reports import Report
 from fsdpc.runtime.profiling.trace import Baseline, Size, Trace
 from fsdpc.runtime.profiling.usage import Tally
+from fsdpc.runtime.tensors.stock_graphs import stand_ins
 
 _NOTHING = contextlib.nullcontext()
 
@@ -95,6 +97,7 @@ class ModelState:
         self.boundaries: list[Boundary] = [each for other in inner for each in other.boundaries]
         # Slots of parameters that are left alone, by the id of their table.
         self.ignored: set[tuple[int, str]] = {slot for each in inner for slot in each.ignored}
+        self.aliases: Aliases = Aliases(each.aliases for each in inner)
         self.is_compiled = self.compiling = self.trained_compiled = False
         self.generating = False  # in a method such as `generate`, which the script has called
         self.maybe_empty: bool = any(each.maybe_empty for each in inner)
@@ -239,11 +242,13 @@ class ModelState:
         if scopes and self.refreshed_in is not None and self.refreshed_in() in scopes:
             return
         self.refreshed_in = weakref.ref(scopes[-1]) if scopes else None
+        stand_ins.clear()
         self.adopt_changes()
         if self.registrations != registrations().count:
             refresh.check_nothing_added(self.model, self.weights, self.ignored)
             self.registrations = registrations().watch(self.model)
         refresh.check_devices(self.weights)
+        self.aliases.check()
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
@@ -336,6 +341,16 @@ class ModelState:
                     "rounded values could reach its shard. Write to it between steps, or remove "
                     "options['gather_dtype']."
                 )
+
+    def after_write(self, weight: Weight) -> None:
+        """Gives the new values to each running layer that has `weight`, as one process would."""
+        iteration = self.coordinator.iteration
+        calls = (
+            [each for each in iteration.calls.stack if weight in each.copies] if iteration else []
+        )
+        for call in calls:
+            with torch.no_grad():
+                call.renew(weight, read_unplanned(self.params, self.coordinator, weight))
 
     def before_loan(self, weight: Weight) -> None:
         """Waits for the gathers that are reading the shard, so that a write cannot tear them."""

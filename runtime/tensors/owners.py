@@ -57,6 +57,9 @@ class Owner(Protocol):
     def before_write(self, weight: Weight) -> None:
         """The values of a plain tensor are about to go into this weight's shard."""
 
+    def after_write(self, weight: Weight) -> None:
+        """This weight's shard has changed."""
+
     def before_loan(self, weight: Weight) -> None:
         """The script is about to get a plain alias of this weight's shard."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,7 @@ from fsdpc.runtime.tensors.recipes import (
     root_of,
     would_view,
 )
+from fsdpc.runtime.tensors.stock_graphs import completing_sums, stand_ins
 from fsdpc.runtime.tensors.stored import OneRanksShard
 from fsdpc.runtime.tensors.unread import Unread
 
@@ -145,7 +147,10 @@ class ShardedTensor(DTensor):
         """What a graph that may not break takes in its place. A write to it counts as a loan's."""
         with compat.no_torch_function():
             layout: Any = {"shape": self.shape, "stride": self.stride()}
-            return DTensor.from_local(self.to_local(), self.device_mesh, self.placements, **layout)
+            twin = DTensor.from_local(self.to_local(), self.device_mesh, self.placements, **layout)
+        vars(twin)["origin"] = vars(self).get("origin")
+        stand_ins.append(twin)
+        return twin
 
     __iadd__, __isub__ = _augmented("add"), _augmented("sub")
     __imul__, __itruediv__ = _augmented("mul"), _augmented("truediv")
@@ -266,7 +271,6 @@ def _shard_replaced(tensor: Tensor) -> None:
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
 del ShardedTensor.__slots__
 compat.allow_foreach(ShardedTensor)
-compat.trace_as_attribute(ShardedTensor, "as_dtensor")
 compat.watch_shard(ShardedTensor, _shard_taken, _shard_replaced)
 
 
@@ -277,6 +281,13 @@ def follow(result: Any, source: Tensor) -> Any:
         vars(result)["origin"] = vars(source).get("origin")
         compat.forbid_pointer(result)
     return result
+
+
+def allow_in_stock_graphs(kind: type) -> None:
+    compat.trace_as_attribute(kind, "as_dtensor", functools.partial(completing_sums, follow=follow))
+
+
+allow_in_stock_graphs(ShardedTensor)
 
 
 @torch.compiler.disable

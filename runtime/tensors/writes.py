@@ -108,7 +108,14 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
         exchange.match_replicas(root)
     # `.data` and foreach ops would leave no mark, and gathered copies must see one.
     torch.autograd.graph.increment_version([compat.local(each) for each in roots])
+    _after_write(roots)
     return result
+
+
+def _after_write(roots: Sequence[Tensor]) -> None:
+    for weight in filter(None, map(weight_of, roots)):
+        if (owner := owner_of(weight)) is not None:
+            owner.after_write(weight)
 
 
 def _write_collective(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> Any:
@@ -260,6 +267,7 @@ def replace_data(tensor: DTensor, value: Tensor) -> None:
     _prepare("Setting .data", tensor, not isinstance(value, DTensor))
     compat.replace_shard(tensor, new)
     vars(tensor).pop("recipe", None)
+    _after_write([tensor])
 
 
 def conform(value: Tensor, like: DTensor, what: str, is_gradient: bool = False) -> DTensor:

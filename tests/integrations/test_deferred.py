@@ -143,7 +143,7 @@ def test_a_model_that_is_never_sharded_runs(saved):
 
 @pytest.mark.parametrize(("free", "is_deferred"), [(1 << 40, False), (1 << 12, True)])
 def test_by_default_only_a_large_model_stays_in_its_files(saved, free, is_deferred):
-    available = "fsdpc.runtime.comm.host_memory.available_bytes"
+    available = "fsdpc.runtime.comm.memory.host_memory.available_bytes"
     with deferring("auto"), mock.patch(available, lambda: free):
         model = AutoModelForCausalLM.from_pretrained(saved / "llama")
     assert isinstance(model.lm_head.weight, Deferred) == is_deferred

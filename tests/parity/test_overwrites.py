@@ -1,6 +1,7 @@
 """Backward sees what forward saw, and a write in a forward lands or raises."""
 
 import functools
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -145,6 +146,69 @@ def write_late(write, where, kernels):
 @pytest.mark.parametrize("write", [set_data, set_parameter, clamp])
 def test_a_write_in_forward_raises_when_it_first_bites(ranks, write, where, kernels):
     ranks(2).run(write_late, write, where, kernels)
+
+
+class Listed(nn.Linear):
+    """Writes to its own weight through a list that was made before sharding."""
+
+    def forward(self, x):
+        weight = self.weight
+        with torch.no_grad():
+            self.write(self.listed[0])
+        return nn.functional.linear(x, weight, self.bias)
+
+
+THROUGH_A_LIST = {
+    "in place": lambda p: p.clamp_(-0.05, 0.05),
+    "data": lambda p: p.data.clamp_(-0.05, 0.05),
+    "set data": lambda p: setattr(p, "data", p.data.clamp(-0.05, 0.05)),
+}
+
+
+def write_through_a_list(write, where, kernels):
+    def build():
+        net = models.Net()
+        owner, name = (net, "head") if where == "head" else (net.blocks[1], "up")
+        setattr(owner, name, module := Listed(*getattr(owner, name).weight.shape[::-1]))
+        module.write, module.listed = THROUGH_A_LIST[write], [module.weight]
+        return net, models.square_loss
+
+    Pair(build, kernels=kernels).train(steps=9, planned=False)
+
+
+@pytest.mark.parametrize(("where", "kernels"), [("layer", None), ("head", "eager")])
+@pytest.mark.parametrize("write", THROUGH_A_LIST)
+def test_a_forward_computes_with_what_it_wrote_to_its_shard(ranks, write, where, kernels):
+    ranks(2).run(write_through_a_list, write, where, kernels)
+
+
+EARLY_ALIASES = {
+    "data": lambda model: model.head.weight.data,
+    "row": lambda model: model.head.weight.detach()[3],
+    "state dict": lambda model: model.state_dict()["head.weight"],
+    "array": lambda model: torch.from_numpy(model.head.weight.detach().numpy()),
+}
+
+
+def write_to_an_early_alias(kind):
+    held = []
+
+    def compile(model):
+        held.extend([EARLY_ALIASES[kind](model), model.head.bias.data])
+        return shard(model)
+
+    pair = Pair(models.mlp, compile=compile).train()
+    bias = weakref.ref(held.pop().untyped_storage())
+    held.pop().zero_()
+    with pytest.raises(RuntimeError, match="shared memory with head.weight before"):
+        pair.backward()
+    pair.train()
+    assert bias() is None
+
+
+@pytest.mark.parametrize("kind", EARLY_ALIASES)
+def test_a_write_to_an_alias_from_before_sharding_raises(ranks, kind):
+    ranks(2).run(write_to_an_early_alias, kind)
 
 
 def interrupt_step():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fsdpc.runtime.comm.buffers import LEAST_BYTES, Buffers
+from fsdpc.runtime.comm.memory.buffers import LEAST_BYTES, Buffers
 from tests.runtime.test_runtime import cpu_only
 from tests.support.oracle import Pair
 

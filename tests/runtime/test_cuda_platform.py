@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdpc.runtime.comm import host_memory, transport
+from fsdpc.runtime.comm import transport
+from fsdpc.runtime.comm.memory import host_memory
 from fsdpc.runtime.comm.platform import PLATFORMS, CudaPlatform
 
 DEVICE = torch.device("cuda", 3)

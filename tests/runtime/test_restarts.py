@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fsdpc
 from fsdpc.compiler.inspect.explain import latest_plan
 from fsdpc.compiler.schedule.lowering import Lowering
-from fsdpc.runtime.comm import host_memory
+from fsdpc.runtime.comm.memory import host_memory
 from fsdpc.runtime.execution import restarts
 from fsdpc.runtime.profiling import calibrate
 from tests.parity.test_jamming import Loop, deep

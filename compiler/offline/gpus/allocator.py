@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fsdpc.passes.analysis.memory import GRADIENTS
-from fsdpc.runtime.comm.headroom import LIVE_SHARE, TIGHT_SHARE
+from fsdpc.runtime.comm.memory.headroom import LIVE_SHARE, TIGHT_SHARE
 from fsdpc.runtime.params.weight import Weight
 
 

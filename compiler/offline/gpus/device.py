@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from fsdpc.compiler.offline.errors import PlanError
 from fsdpc.compiler.offline.gpus.links import LAYER, PCIE, Links, Ring
 from fsdpc.compiler.offline.gpus.roofline import Kernel
-from fsdpc.runtime.comm.headroom import most_of_usable, usable_of_total
+from fsdpc.runtime.comm.memory.headroom import most_of_usable, usable_of_total
 from fsdpc.runtime.profiling.calibrate import LinkCosts
 
 # FlashAttention 2; cuDNN's or FlashAttention 3; and the Triton kernel of 2023.

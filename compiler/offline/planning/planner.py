@@ -43,7 +43,7 @@ from fsdpc.passes.planner.reader import problem_of
 from fsdpc.passes.planner.tradeoff import leanest_schedule
 from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.plan import Plan
-from fsdpc.runtime.comm.headroom import THREAD_BYTES, outside_allocator
+from fsdpc.runtime.comm.memory.headroom import THREAD_BYTES, outside_allocator
 from fsdpc.runtime.model.optimizers.hosting import staging_bytes
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts

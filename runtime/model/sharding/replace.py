@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import re
 import weakref
 from collections.abc import Sequence
@@ -66,27 +65,6 @@ def check_same_on_all_ranks(
     raise RanksDisagree("The ranks built models whose parameters are in a different order.")
 
 
-def check_no_aliases(model: nn.Module) -> None:
-    """Raises if a trainable parameter shares memory with another tensor, as its shard would not."""
-    spans: dict[int, list[tuple[int, int, str, Tensor]]] = {}
-    for name, each in (*model.named_parameters(), *model.named_buffers()):
-        if (storage := compat.storage_id(each)) and each.numel() and not each.is_meta:
-            start = int(each.storage_offset()) * each.itemsize
-            end = start + compat.span(each) * each.itemsize
-            spans.setdefault(storage, []).append((start, end, name, each))
-    for alike in spans.values():
-        alike.sort(key=lambda span: span[0])
-        for (_, end, name, one), (start, _, later, other) in itertools.pairwise(alike):
-            # Two views with gaps may lie between each other's elements.
-            is_dense = any(compat.span(each) == each.numel() for each in (one, other))
-            if start < end and is_dense and (one.requires_grad or other.requires_grad):
-                raise ValueError(
-                    f"{name} and {later} are two tensors with the same memory, which sharding "
-                    f"would part. To tie them, write model.{later} = model.{name}. To train them "
-                    "apart, give one a .clone() of its values."
-                )
-
-
 def shard_parameters(
     model_state: ModelState, group: Group, cuts: dict[Tensor, Cut]
 ) -> list[weakref.ref[Tensor]]:
@@ -121,11 +99,13 @@ def shard_parameters(
         for table, _ in places if is_four_bit(old) else ():
             prepare_module(modules[id(table)], old)
         model_state.add_weight(weight, _shard(old, weight, model_state.peers, read))
+        model_state.aliases.watch(weight, old)
         compat.copy_gradient_hooks(old, weight.param)
         own = vars(compat.local(weight.param))  # such as a subclass's inner tensors
         vars(weight.param).update(item for item in vars(old).items() if item[0] not in own)
         parameter.retire(old, weight.param)
         replaced.append(weakref.ref(old))
+    model_state.aliases.release()
     for places in slots.values():
         param = parameter.successor(places[0][0][places[0][1]])
         known = weight_of(param)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.model.wrappers import check_wrapper
+from fsdpc.runtime.model.checks.wrappers import check_wrapper
 
 
 class Registrations:

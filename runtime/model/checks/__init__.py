@@ -1,0 +1,1 @@
+"""Notices uses of a model that sharding would make wrong, and raises for them."""
