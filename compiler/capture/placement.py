@@ -22,7 +22,7 @@ from fsdpc.runtime.calls.parked import Parked, may_park
 from fsdpc.runtime.calls.tiled import Tiled
 from fsdpc.runtime.execution.activations import RERUN, Room
 from fsdpc.runtime.execution.iteration import Iteration
-from fsdpc.runtime.profiling.trace import Site
+from fsdpc.runtime.profiling.trace import Site, Tiles
 
 # The shares of the room above which a step with no program parks its inputs, and takes tiles.
 _PARKS_ABOVE, _TILES_ABOVE = 0.7, 0.9
@@ -61,7 +61,7 @@ class Placement:
                     activations.at_loss.append(count)
         if (tiling := self._tiling(args, tile) if tile and may_tile else None) is not None:
             site = meter.recorder.site
-            site.tile, site.room = tile, max(site.room, _bytes(tiling))
+            site.tiles = site.tiles.join(Tiles(tile, _bytes(tiling)))
         return tiling
 
     def _tiling(self, args: Sequence[Any], tile: int) -> Tiling | None:
@@ -84,7 +84,8 @@ class Placement:
         cache = iteration.meter.cache
         is_short |= cache is not None and cache.needs_tiles
         tile = self.joint.tile_for(args) if need > _WEIGHTS * weights else 0
-        iteration.meter.recorder.site.may_tile |= bool(tile) and not is_short
+        site = iteration.meter.recorder.site
+        site.tiles = site.tiles.join(Tiles(are_possible=bool(tile) and not is_short))
         tiling = self._tiling(args, tile) if tile and is_short else None
         if tiling and _bytes(tiling) < _LEAST_SAVING * need:
             need = _bytes(tiling)
@@ -94,7 +95,7 @@ class Placement:
         is_late = room.budget and cache and (cache.trace or cache.refused)
         if is_late and need > room.budget and room.device > 0:
             state = room.budget - room.device
-            parts = {f"activations of {iteration.meter.recorder.site.label}": need, "state": state}
+            parts = {f"activations of {site.label}": need, "state": state}
             raise MemoryBudgetError(room.budget, state + need, parts)
         return to_host, tile
 

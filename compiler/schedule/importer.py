@@ -67,10 +67,10 @@ def import_step(
             attrs |= _levels(site, elements)
             if site.input_bytes and costs.host_budget:
                 attrs["input_bytes"] = _linear(site.input_bytes, 0, elements)
-        if site.products:
-            attrs["operand_bytes"] = _linear(site.operand_bytes, 0, elements)
-            attrs["operand_seconds"] = f"{site.operand_share * site.seconds / elements:.4g}*N"
-        for number, share in zip(sorted(site.writes), site.products, strict=False):
+        if (products := site.products).shares:
+            attrs["operand_bytes"] = _linear(products.operand_bytes, 0, elements)
+            attrs["operand_seconds"] = f"{products.operand_share * site.seconds / elements:.4g}*N"
+        for number, share in zip(sorted(site.writes), products.shares, strict=False):
             if share:
                 declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
         for number in site.lookups:
@@ -92,9 +92,9 @@ def import_step(
 
 
 def _levels(site: Site, elements: int) -> dict[str, Any]:
-    if site.tile:
-        reason = f"{TILED} of {site.tile} tokens, since all at once would not fit"
-        return {"tile": site.tile, "room": site.room, "reason": reason}
+    if tile := site.tiles.tokens:
+        reason = f"{TILED} of {tile} tokens, since all at once would not fit"
+        return {"tile": tile, "room": site.tiles.room, "reason": reason}
     if any(size > 0 for size in site.frees):
         seconds = (share * site.seconds / elements for share in site.shares)
         return {

@@ -321,7 +321,7 @@ class PlanCache:
 
     def _plan_or_ask_for_tiles(self, trace: Trace) -> None:
         """A budget that cannot be met is reported at once, unless tiles may still meet it."""
-        may_tile = not self.needs_tiles and any(site.may_tile for site in trace.sites)
+        may_tile = not self.needs_tiles and any(site.tiles.are_possible for site in trace.sites)
         with contextlib.suppress(ValueError) if may_tile else contextlib.nullcontext():
             if self.plan(self.key).fits() or not may_tile:
                 return

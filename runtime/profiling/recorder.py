@@ -16,7 +16,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.streams import Streams
 from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.params.weight import Weight
-from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS, Site, Size, Trace
+from fsdpc.runtime.profiling.trace import BACKWARD, FORWARD, LOSS, Deferrable, Site, Size, Trace
 
 # Uncompiled code has no graph to analyse. Its temporaries count as this many of its largest tensor.
 _EAGER_TEMPORARIES = {FORWARD: 2, BACKWARD: 3}
@@ -203,9 +203,8 @@ class Profiler(Stopwatch):
                 *(self.products.get(each, 0.0) for each in sorted(site.writes)),
                 self.operand_work,
             ]
-            *site.products, site.operand_share = (
-                round(each / (self.work or 1), 4) for each in works
-            )
+            *shares, operands = (round(each / (self.work or 1), 4) for each in works)
+            site.products = Deferrable(tuple(shares), operands, site.products.operand_bytes)
         if site.kind != LOSS:
             base = self.live if site.kind == FORWARD else self.live_at_start
             eager = _EAGER_TEMPORARIES[site.kind] * self.largest_eager.get(site.label, 0)
@@ -303,7 +302,9 @@ class Profiler(Stopwatch):
         """
         for weight, each in products.items():
             self.products[weight] = self.products.get(weight, 0.0) + each
-        self.site.operand_bytes += operand_bytes
+        self.site.products = Deferrable(
+            operand_bytes=self.site.products.operand_bytes + operand_bytes
+        )
         self.operand_work += work
 
     def read_in_backward(self, label: str, weight: Weight) -> None:

@@ -61,6 +61,23 @@ class Baseline(NamedTuple):
         return Baseline(*map(max, self, other))._replace(usable=usable, total=total, host=host)
 
 
+class Deferrable(NamedTuple):
+    """A backward's products, with times as shares of its site's. See Note [Products]."""
+
+    shares: tuple[float, ...] = ()  # for each of the site's sorted `writes`, if any has a product
+    operand_share: float = 0.0  # to copy what they read
+    operand_bytes: int = 0
+
+
+class Tiles(NamedTuple):
+    tokens: int = 0  # of a tile, if the site ran in tiles
+    room: int = 0  # the bytes that it then took
+    are_possible: bool = False  # it ran whole, but has enough tokens for tiles
+
+    def join(self, other: Tiles) -> Tiles:
+        return Tiles._make(map(max, self, other))
+
+
 @dataclass
 class Site:
     """The compute between one layer boundary and the next."""
@@ -78,17 +95,11 @@ class Site:
     frees: list[int] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
     obstacle: str = ""  # why it has no levels
-    # Shares of `seconds`: the product that gives each of the sorted `writes`, if any does, and
-    # copying what they read. See Note [Products].
-    products: list[float] = field(default_factory=list)
-    operand_share: float = 0.0
-    operand_bytes: int = 0
+    products: Deferrable = Deferrable()
+    lookups: list[int] = field(default_factory=list)  # embeddings whose gradient adds in place
     chunk: int = 0  # the tokens that its loss took at a time, if that ran in chunks
     input_bytes: int = 0  # that the host could take; see Note [Parked inputs]
-    tile: int = 0  # tokens, if it ran in tiles
-    room: int = 0  # the bytes that it then took
-    lookups: list[int] = field(default_factory=list)  # embeddings whose gradient adds in place
-    may_tile: bool = False  # it ran whole, but has enough tokens for tiles
+    tiles: Tiles = Tiles()
 
     def join(self, other: Site) -> Site:
         complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
@@ -105,15 +116,15 @@ class Site:
             list(map(max, zip_longest(self.frees, other.frees, fillvalue=0))),
             list(map(max, zip_longest(self.shares, other.shares, fillvalue=0.0))),
             max(self.obstacle, other.obstacle),
-            max((each.products for each in complete), default=[]),
-            max(self.operand_share, other.operand_share),
-            max(self.operand_bytes, other.operand_bytes),
+            Deferrable(
+                max((each.products.shares for each in complete), default=()),
+                max(self.products.operand_share, other.products.operand_share),
+                max(self.products.operand_bytes, other.products.operand_bytes),
+            ),
+            sorted({*self.lookups, *other.lookups}),
             max(self.chunk, other.chunk),
             max(self.input_bytes, other.input_bytes),
-            max(self.tile, other.tile),
-            max(self.room, other.room),
-            sorted({*self.lookups, *other.lookups}),
-            self.may_tile or other.may_tile,
+            self.tiles.join(other.tiles),
         )
 
 
@@ -148,7 +159,7 @@ class Trace:
 
     @property
     def is_tiled(self) -> bool:
-        return any(site.tile for site in self.sites)
+        return any(site.tiles.tokens for site in self.sites)
 
     def without_head(self) -> Trace:
         """Returns the trace without the memory of the sites around the loss, or of held outputs.
@@ -190,10 +201,12 @@ class Trace:
 
     @staticmethod
     def from_json(data: Any) -> Trace:
-        sites = [
-            Site(**{**site, "reads": set(site["reads"]), "writes": set(site["writes"])})
-            for site in data[0]
-        ]
+        sites = [Site(**each) for each in data[0]]
+        for site in sites:
+            site.reads, site.writes = set(site.reads), set(site.writes)
+            shares, *operands = site.products
+            site.products = Deferrable._make([tuple(shares), *operands])
+            site.tiles = Tiles(*site.tiles)
         return Trace(sites, Size(*data[1]))
 
 
