@@ -10,7 +10,7 @@ SUPPORTED = "2.11 to 2.14"
 
 _NEEDED = """
     torch._C:DisableTorchFunctionSubclass torch._C:_DisableTorchDispatch torch._C:_has_storage
-    torch._C:_is_torch_function_enabled
+    torch._C:_is_torch_function_enabled torch._C:_accelerator_setAllocatorSettings
     torch._C:_storage_Use_Count torch._C:_len_torch_dispatch_stack torch:Tensor._is_zerotensor
     torch.optim.optimizer:_foreach_supported_types
     torch.optim._muon:_zeropower_via_newtonschulz torch.optim._muon:_adjust_lr

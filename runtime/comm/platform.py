@@ -16,6 +16,7 @@ from torch import Tensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.memory import headroom, host_memory
 from fsdpc.runtime.comm.memory.buffers import Buffers
+from fsdpc.runtime.comm.memory.fragmentation import Fragmentation
 from fsdpc.runtime.comm.startup import world
 from fsdpc.runtime.comm.streams import CpuStreams, CudaStreams, InlineCpuStreams, Streams
 from fsdpc.runtime.comm.transport import (
@@ -37,6 +38,7 @@ class Platform:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.buffers = device, Buffers(device)
+        self.fragmentation = Fragmentation(device)
 
     def name(self) -> str:
         return "cpu"

@@ -22,6 +22,7 @@ From then on, with no hook
     Its `stage`, whose copies would otherwise count as the script's hold on a shard.
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words
     (model/checks/wrappers.py).
+    The `expandable_segments` of CUDA's allocator, if it is unset (comm/memory/fragmentation.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or
     clean up after an error.

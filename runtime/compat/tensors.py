@@ -385,3 +385,14 @@ def set_version(tensor: Tensor, number: int) -> None:
 def host_bytes(tensor: Tensor) -> bytes:
     """The bytes of a contiguous tensor on the host, with no op run."""
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def expand_segments() -> None:
+    """Turns on that setting of CUDA's allocator, unless the script has set it either way.
+
+    The others are repeated, since torch resets those that are left out.
+    """
+    own = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+    if "expandable_segments" not in own:
+        settings = filter(None, (own, "expandable_segments:True"))
+        torch._C._accelerator_setAllocatorSettings(",".join(settings))

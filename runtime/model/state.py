@@ -206,6 +206,7 @@ class ModelState:
     ) -> Iterator[tuple[Iteration, bool]]:
         """The scheduler's iteration, on a model that is up to date."""
         self.refresh()
+        self.peers.platform.fragmentation.relieve()
         subject = {"what": what, "training": self.model.training, "compiled": self.compiling}
         with self.scheduler.iteration(subject, size, microbatches, check) as started:
             self.refreshed_in = weakref.ref(self.coordinator.scopes[-1])
@@ -384,6 +385,7 @@ class ModelState:
     def before_optimizer_step(self, weights: Sequence[Weight]) -> None:
         self.coordinator.end_suspended()
         self.scheduler.note_step()
+        self.peers.platform.fragmentation.measure()
         lone.forget_copies()
         if tally := self.measurements.usage.end_step(self.scheduler.is_final()):
             self.coordinator.tallies[self.id] = tally

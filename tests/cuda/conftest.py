@@ -1,6 +1,7 @@
 """These tests run on the stand-in, through `make test-cuda`. Each is rank 0 of 8."""
 
 import gc
+import multiprocessing  # noqa: F401  (it keeps the `__main__` of its import, such as an example)
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ def rank():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()  # a jammed loop leaves one for each of its threads
     torch.cuda.empty_cache()
+    for settings in ("expandable_segments:False", ""):  # fsdpc takes the first for a script's own
+        torch._C._accelerator_setAllocatorSettings(settings)
+    torch.cuda.reset_peak_memory_stats()
     assert card.devices_with_a_context() == [DEVICE]
 
 

@@ -107,3 +107,23 @@ def test_spilled_shards_stay_on_the_host_when_the_script_moves_its_model(source)
     assert {each.dtype for each in model.parameters()} == {
         torch.float32 if source == "meta" else torch.bfloat16
     }
+
+
+@pytest.mark.parametrize("own", ["", "expandable_segments:False"])
+def test_gradients_that_pin_large_blocks_switch_to_expandable_segments(own, monkeypatch):
+    monkeypatch.setattr(card, "capacity", 4096 * MIB)
+    torch._C._accelerator_setAllocatorSettings(own)
+    model = shard(gibibyte())
+    torch.cuda.empty_cache()
+
+    def backward(step):
+        if step == 3:  # the cache is left with one block, which this step's gradients split
+            assert not any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
+            torch.cuda.empty_cache()
+            torch.empty(2800 * MIB, dtype=torch.uint8, device="cuda")
+        model(torch.empty(64, 4096)).sum().backward()
+
+    train(model, backward, steps=6)
+    segments = torch.cuda.memory_snapshot()
+    assert any(each["is_expandable"] for each in segments) == (not own)
+    assert max(each["total_size"] for each in segments) < 2800 * MIB

@@ -37,8 +37,9 @@ def is_hosted(value: Any) -> bool:
     return isinstance(value, DTensor) and compat.local(value).untyped_storage() in _ON_HOST
 
 
-def is_in_use() -> bool:
-    return bool(_ON_HOST)
+def is_in_use(optimizer: Optimizer) -> bool:
+    states = optimizer.state.values() if _ON_HOST else ()
+    return any(is_hosted(value) for state in states for value in state.values())
 
 
 def movable(optimizer: Optimizer, weights: Collection[Weight]) -> dict[Weight, int]:

@@ -123,7 +123,7 @@ class View:
     def _update(self, optimizer: Optimizer) -> None:
         due, is_divisible = self.with_gradients(), elementwise.is_elementwise(optimizer)
         hosted = self.hosted(optimizer)
-        is_hosting = is_divisible and bool(hosted or hosting.is_in_use())
+        is_hosting = is_divisible and bool(hosted or hosting.is_in_use(optimizer))
         sizes = hosting.movable(optimizer, self.places) if is_hosting else {}
 
         def update(weights: Sequence[Weight] | None) -> None:

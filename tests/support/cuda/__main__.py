@@ -58,6 +58,7 @@ def main():
         # The kernels never run, so optimizing their machine code would only take time.
         "DISABLE_PTXAS_OPT": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # it would need NVML, which has no stand-in
     }
     os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | settings)
 

@@ -67,6 +67,45 @@ cudaError_t cudaMalloc(void **result, size_t bytes) {
   return allocate(result, bytes, cudaMemoryTypeDevice);
 }
 
+// Expandable segments. Addresses take none of the card's memory, and a handle is its size.
+CUresult cuMemAddressReserve(CUdeviceptr *result, size_t bytes, size_t alignment, CUdeviceptr wanted,
+                             unsigned long long flags) {
+  if (allocate((void **)result, bytes, cudaMemoryTypeDevice)) return CUDA_ERROR_OUT_OF_MEMORY;
+  card.used -= bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) {
+  card.used += bytes;
+  release((void *)start);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *result, size_t bytes,
+                     const CUmemAllocationProp *properties, unsigned long long flags) {
+  if (card.used + (int64_t)bytes > card.capacity) return CUDA_ERROR_OUT_OF_MEMORY;
+  card.mallocs++;
+  card.used += *result = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  card.used -= handle;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) { return CUDA_SUCCESS; }
+
+CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc *access,
+                        size_t count) {
+  return CUDA_SUCCESS;
+}
+
 cudaError_t cudaHostAlloc(void **result, size_t bytes, unsigned flags) {
   return allocate(result, bytes, cudaMemoryTypeHost);
 }
