@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -34,10 +35,13 @@ class UnshardHandle(fsdp.UnshardHandle):
         for weight in self._model_state.params.groups[self._group]:
             is_hidden = weight.is_pinned and weight.copy and weight.copy.exposed is None
             if is_hidden and weight.copy and not self._model_state.computing():
-                expose(weight.copy, self._deposit)
+                expose(weight.copy, functools.partial(_deposit, weakref.ref(weight)))
 
-    def _deposit(self, weight: Weight, gradient: Tensor) -> None:
-        deposit_unplanned(self._model_state.params, self._model_state.coordinator, weight, gradient)
+
+def _deposit(reference: weakref.ref[Weight], gradient: Tensor) -> None:
+    """The collector cannot see into autograd's hooks, so this one must not hold the model."""
+    if (weight := reference()) is not None and (model_state := weight.owner()) is not None:
+        deposit_unplanned(model_state.params, model_state.coordinator, weight, gradient)
 
 
 class FSDPModule(fsdp.FSDPModule):

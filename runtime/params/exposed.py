@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
-from fsdpc.runtime.params.weight import Copy, Weight
+from fsdpc.runtime.params.weight import Copy
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
@@ -87,15 +86,14 @@ class ExposedParameter(nn.Parameter):
         return nn.Parameter(self.data, self.requires_grad)
 
 
-def expose(unsharded: Copy, deposit: Callable[[Weight, Tensor], None]) -> None:
+def expose(unsharded: Copy, deposit: Callable[[Tensor], None]) -> None:
     """Puts a copy on its modules, until `hide`. `deposit` takes its gradients."""
     unsharded.arrival.wait()
     weight = unsharded.weight
     values = shaped = unsharded.tensor.data
     if isinstance(weight, HookedWeight):  # its bytes can take no gradient
         shaped = values.new_zeros((), dtype=weight.compute_dtype).expand(weight.shape)
-    take = functools.partial(deposit, weight)
-    shown = unsharded.exposed = ExposedParameter.of(weight.param, shaped, take)
+    shown = unsharded.exposed = ExposedParameter.of(weight.param, shaped, deposit)
     if not weight.layout.is_plain:
         with torch.enable_grad():
             shown = compat.pose_as_parameter(_Present.apply(shown, values, weight.layout))

@@ -1,7 +1,9 @@
 """`fully_shard`: each argument, by its effect."""
 
 import functools
+import gc
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -345,3 +347,16 @@ def refuse():
 
 def test_bad_calls(ranks):
     ranks(2).run(refuse)
+
+
+def drop_while_unsharded():
+    model = fsdpc.fully_shard(nn.Linear(4, 4))
+    model.unshard()
+    memory = weakref.ref(model.weight.untyped_storage())
+    del model
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_model_that_is_dropped_while_unsharded_is_freed(ranks):
+    ranks(2).run(drop_while_unsharded)
