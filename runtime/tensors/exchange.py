@@ -27,6 +27,11 @@ def has_terms(value: Any) -> bool:
     return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
 
 
+def summed_placements(tensor: DTensor) -> list[Placement]:
+    """Its placements once the ranks' terms are combined."""
+    return [Replicate() if each.is_partial() else each for each in tensor.placements]
+
+
 def completed(result: Any, sources: Sequence[Tensor]) -> Any:
     """Completes each sum or norm in an op's `result`, unless it has a graph.
 
@@ -46,7 +51,7 @@ def completed(result: Any, sources: Sequence[Tensor]) -> Any:
         for places in alike.values():
             first = results[places[0]]
             for at, whole in zip(places, _sum_terms([results[at] for at in places]), strict=True):
-                kept = [Replicate() if each.is_partial() else each for each in first.placements]
+                kept = summed_placements(first)
                 results[at] = compat.make_dtensor(whole, first.device_mesh, kept, first.shape)
     return type(result)(results) if isinstance(result, (list, tuple)) else results[0]
 
@@ -54,7 +59,7 @@ def completed(result: Any, sources: Sequence[Tensor]) -> Any:
 def _sum_terms(tensors: list[DTensor]) -> Sequence[Tensor]:
     """The local tensors once their terms are combined. Scalars share one collective."""
     first = tensors[0]
-    kept = [Replicate() if each.is_partial() else each for each in first.placements]
+    kept = summed_placements(first)
     if first.dim() or len(tensors) == 1:
         return [_combined(each, kept) for each in tensors]
     terms = torch.stack(list(map(compat.local, tensors)))

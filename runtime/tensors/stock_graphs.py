@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.tensors.exchange import has_terms
+from fsdpc.runtime.tensors.exchange import has_terms, summed_placements
 from fsdpc.runtime.tensors.owners import meet
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -72,5 +72,4 @@ def _complete_sums(module: fx.GraphModule, derived: set[fx.Node]) -> bool:
 
 
 def _completed(tensor: DTensor) -> DTensor:
-    kept = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    return tensor.redistribute(placements=kept)
+    return tensor.redistribute(placements=summed_placements(tensor))
