@@ -48,12 +48,12 @@ def renew_worn_pools(pools):
 def ranks(pools):
     """`ranks(2).run(function, ...)` calls a module-level function on two ranks.
 
-    `ranks(2, "sim")` are on the simulated accelerator, where a hazard fails the call.
+    `ranks(2, "sim")` are on the simulated accelerator, where a hazard fails the call. With
+    FSDPC_TEST_DEVICE=cuda they are on the GPU, like all others.
     """
 
     def pool(size, platform=PLATFORM):
-        if platform == "sim" and DEVICE != "cpu":
-            pytest.skip("the simulator needs CPU tensors")
+        platform = "cuda" if DEVICE == "cuda" else platform
         return pools.setdefault((size, platform), Ranks(size, platform=platform))
 
     return pool

@@ -76,7 +76,7 @@ def measured(budget, microbatches, rows=(64,) * 5, kernels="eager", optimizer=No
 
 
 def least_budget(microbatches):
-    with pytest.raises(MemoryBudgetError, match="optimizer state") as info:
+    with pytest.raises(MemoryBudgetError, match="largest parts are: .*optimizer st") as info:
         measured("1KiB", microbatches)
     return int(re.search(r"least that would do is (\d+) bytes", str(info.value))[1])
 

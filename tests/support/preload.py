@@ -1,8 +1,12 @@
-"""What the fork server imports once, for all CPU ranks."""
+"""What the fork server imports once, for all ranks."""
 
 import os
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# CUDA does not survive a fork, so no import may start it.
+if os.environ.get("FSDPC_TEST_DEVICE") == "cuda":
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+else:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import lightning  # noqa: E402, F401

@@ -49,7 +49,7 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
     from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 
     running = contextlib.nullcontext
-    if platform == "sim":
+    if platform == "sim" and DEVICE == "cpu":
         from tests.support.sim import running
 
     gc.freeze()  # later collections then skip what was imported
@@ -81,8 +81,8 @@ class Ranks:
         self.processes, self.pipes, self.groups = [], [], 0
 
     def start(self):
-        # Importing takes a rank longer than most tests do, but CUDA does not survive a fork.
-        context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
+        # Importing takes a rank longer than most tests do.
+        context = multiprocessing.get_context("forkserver")
         multiprocessing.set_forkserver_preload(["tests.support.preload"])
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):

@@ -10,9 +10,11 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import queue
 import sys
+import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -24,11 +26,42 @@ FLUSH_SECONDS = 0.5  # NCCL's network thread may still be sending when its kerne
 EXIT_SECONDS = 60.0  # after which a failed rank that is stuck prints its stacks and exits with 1
 
 
+class _Aborters:
+    """Threads that abort all process groups at the same time.
+
+    An abort frees GPU memory, which waits for the stuck kernel of any other group. torch aborts the
+    groups one after another, so it hangs unless the stuck one happens to come first. The threads
+    start early, because Python 3.12 starts none in an exit handler.
+    """
+
+    def __init__(self) -> None:
+        self._groups: queue.Queue[dist.ProcessGroup] = queue.Queue()
+        self._threads = 0
+
+    def prepare(self) -> None:
+        while self._threads <= len(compat.process_groups()):
+            threading.Thread(target=self._serve, name="fsdpc-abort", daemon=True).start()
+            self._threads += 1
+
+    def abort_all(self) -> None:
+        for group in compat.process_groups() if self._threads else ():
+            self._groups.put(group)
+        self._groups.join()
+        compat.abort_all_groups()  # torch then forgets them
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(RuntimeError):  # torch's own abort raises it again
+                self._groups.get().abort()
+            self._groups.task_done()
+
+
 @dataclass
 class _Watched:
     pid: int | None = None
     own_default: dist.ProcessGroup | None = None  # the default group, if fsdpc made it
     gpu: torch.device | None = None  # if fsdpc has an NCCL group
+    aborters: _Aborters = field(default_factory=_Aborters)
 
 
 _watched = _Watched()
@@ -43,7 +76,9 @@ def watch(own_default: dist.ProcessGroup | None = None) -> None:
 
 
 def watch_gpu(device: torch.device) -> None:
+    """Call it before each new NCCL group is made."""
     _watched.gpu = device
+    _watched.aborters.prepare()
 
 
 def _at_exit() -> None:
@@ -56,11 +91,11 @@ def _at_exit() -> None:
         _set_deadline()
         if nccl:
             # The script's groups too: freeing one waits for the stuck kernels of any other.
-            compat.abort_all_groups()
+            _watched.aborters.abort_all()
     elif ours and nccl:
         time.sleep(FLUSH_SECONDS if dist.get_world_size() > 1 else 0)
         _set_deadline()
-        compat.abort_all_groups()
+        _watched.aborters.abort_all()
         faulthandler.cancel_dump_traceback_later()
     elif ours:
         dist.destroy_process_group()  # gloo's is local

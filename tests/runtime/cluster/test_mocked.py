@@ -293,3 +293,15 @@ def test_torchcomms_is_refused_before_anything_starts(monkeypatch):
     with pytest.raises(RuntimeError, match="Unset TORCH_DISTRIBUTED_USE_TORCHCOMMS"):
         torch.compile(model, backend="fsdpc")
     assert not dist.is_initialized() and type(model.weight) is torch.nn.Parameter
+
+
+def test_groups_are_aborted_together(monkeypatch):
+    """Each abort here ends only when all have begun, as NCCL's does beside a stuck kernel."""
+    together = threading.Barrier(3, timeout=10)
+    groups = [SimpleNamespace(abort=together.wait) for _ in range(3)]
+    monkeypatch.setattr(teardown.compat, "process_groups", lambda: groups[:2])
+    teardown.watch_gpu(GPU)
+    monkeypatch.setattr(teardown.compat, "process_groups", lambda: groups)
+    monkeypatch.setattr(teardown.compat, "abort_all_groups", forget := mock.Mock())
+    teardown._watched.aborters.abort_all()
+    assert not together.broken and forget.called
