@@ -18,8 +18,13 @@ from benchmarks.harness.workloads import Workload
 class Cluster:
     device: str  # "cpu" or "cuda"
     world: int
-    fake: bool = False  # one process stands for all, and collectives do nothing
+    fake: bool = False  # one process stands for all, and no values cross a link
     torchrun: bool = False
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether its link is the model in `paced_link.py`."""
+        return self.fake and self.device == "cuda"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from torch._dynamo.utils import counters
 from benchmarks.contenders.names import UNDER_TRAINER, is_fsdpc, sweep_names
 from benchmarks.contenders.peers import build_peer
 from benchmarks.contenders.trainers import Fsdpc, Trainer
+from benchmarks.harness import link as links
 from benchmarks.harness.jobs import Job, say
-from benchmarks.harness.link import Communicator, bytes_sent
+from benchmarks.harness.link import Communicator
 from benchmarks.harness.memory import CudaMeter, MallocMeter
 from benchmarks.harness.models import build_batches, build_model
 from benchmarks.harness.results import Peak, Result
@@ -46,7 +47,7 @@ class Runner:
 
     def step(self, timed: bool = True) -> None:
         graphs = counters["stats"]["unique_graphs"]
-        sent_before = bytes_sent()  # before the barrier, as another rank may leave it first
+        sent_before = links.bytes_sent()  # before the barrier, as another rank may leave it first
         self._barrier()
         start = time.perf_counter()
         loss = self.trainer.step(self._batches)
@@ -54,7 +55,7 @@ class Runner:
         self._synchronize()
         seconds = time.perf_counter() - start
         self._barrier()
-        sent_after = bytes_sent()
+        sent_after = links.bytes_sent()
         graphs = counters["stats"]["unique_graphs"] - graphs
 
         result = self.result

@@ -10,6 +10,8 @@ from benchmarks.harness.workloads import WORKLOADS, Workload
 
 def usable_links(asked: list[str] | None, cluster: Cluster, command: list[str]) -> list[str]:
     """Where the link can be shaped, this starts Python's `command` again in a network namespace."""
+    if cluster.is_paced:
+        return list(dict.fromkeys(asked or [LOOPBACK.name]))
     if cluster.torchrun or cluster.fake or cluster.device == "cuda" or cluster.world == 1:
         obstacle = "only two or more CPU ranks started by this command can be shaped"
         if asked in (None, [LOOPBACK.name]):

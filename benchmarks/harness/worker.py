@@ -36,7 +36,11 @@ def main(folder: Path) -> None:
     results: list[Result] = []
     for link, count in job.races():
         say(f"{job.workload.name}, {link.name}, {count} microbatch(es)")
-        if dist.get_rank() == 0:
+        if job.cluster.is_paced:
+            from benchmarks.harness.paced_link import PacedLink  # it needs Triton
+
+            PacedLink(link.bits_per_second).install()
+        elif dist.get_rank() == 0:
             shape(link)
         own = (race_with_meter if job.memory else race)(job, link, count, device)
         results += merged(own, job.cluster)

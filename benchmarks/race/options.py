@@ -88,7 +88,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--fake-world",
         type=positive,
         metavar="N",
-        help="one process as rank 0 of N, with collectives that do nothing",
+        help="one process as rank 0 of N, with no peers; on a GPU its collectives take the time "
+        "that --link gives them",
     )
     add(
         "--sequential",

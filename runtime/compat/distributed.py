@@ -20,12 +20,12 @@ Coalesced = Callable[[dist.ProcessGroup, list[Tensor], list[Tensor]], None]
 def _coalesced(operation: str, old_name: str, options: Any) -> Coalesced:
     """What torch's coalescing manager calls. Going through that costs more than a launch."""
     # torch 2.13 renamed these.
-    method = getattr(dist.ProcessGroup, f"{operation}_single_coalesced", None)
-    method = method or getattr(dist.ProcessGroup, old_name)
+    name = f"{operation}_single_coalesced"
+    name = name if hasattr(dist.ProcessGroup, name) else old_name
     options.asyncOp = False
 
     def run(group: dist.ProcessGroup, outputs: list[Tensor], inputs: list[Tensor]) -> None:
-        if (work := method(group, outputs, inputs, options)) is not None:
+        if (work := getattr(group, name)(outputs, inputs, options)) is not None:
             work.wait()
 
     return run

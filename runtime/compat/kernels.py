@@ -110,7 +110,7 @@ def compile_kernels(
         return finish_backward(half, around_backward(half, primals, lambda: eager(half)))
 
     # A hit in AOTAutograd's cache would hide the halves. Inductor's own cache still applies.
-    with no_autograd_cache():
+    with no_autograd_cache(), _only_the_default_generator():
         if inductor is None:
             return aot_autograd(
                 fw_compiler=forward_eagerly,
@@ -270,3 +270,14 @@ def no_autograd_cache() -> Any:
     from torch._functorch import config
 
     return config.patch(enable_autograd_cache=False)
+
+
+def _only_the_default_generator() -> Any:
+    """Makes a random op that is checkpointed inside a graph draw from the device's generator.
+
+    On a GPU it would get a generator of its own, which nothing seeds or restores. A layer that ran
+    again for backward would then draw another dropout mask, and give a wrong gradient.
+    """
+    from torch._functorch import config
+
+    return config.patch(graphsafe_rng_functionalization=False)

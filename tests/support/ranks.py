@@ -37,6 +37,8 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         if torch.cuda.device_count() < size:
             # NCCL refuses two ranks of one host on one GPU. As two hosts they talk over sockets.
             os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+        # cuBLAS would take 33 MiB for each thread, which is more than most tests' whole budget.
+        os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group(
