@@ -21,7 +21,7 @@ _NEEDED = """
     torch.nn.utils.clip_grad:_get_total_norm torch.nn.utils.clip_grad:_clip_grads_with_norm_
     torch._C:_autograd._top_saved_tensors_default_hooks
     torch._C:_autograd._push_saved_tensors_default_hooks
-    torch._C:_dynamo.guards.GlobalStateGuard
+    torch._C:_dynamo.guards.GlobalStateGuard torch._C:_dynamo.guards.dict_version
     torch.autograd.profiler:_is_profiler_enabled
     torch.autograd:_is_checkpoint_valid torch.autograd:Variable._execution_engine.queue_callback
     torch.nn:Module._call_impl torch.nn:Module._apply torch.utils._pytree:tree_map_only

@@ -1,9 +1,9 @@
 """Lets one GPU race as a rank of a larger job, whose link has a given rate.
 
-Kernels, streams, memory and the host's time are real. A gather or a reduce-scatter copies this
-rank's own values, and then holds its stream for as long as a ring would take to send the bytes.
-Collectives take turns on the link in the order of their launch. They have no latency, no rank is
-ever late, and they take fewer of the GPU's cores than NCCL does.
+Kernels, streams, memory and the host's time are real. As with NCCL, a gather or a reduce-scatter is
+one kernel on a few of the GPU's multiprocessors. It reads and writes as many bytes as a real one,
+from this rank's own values, and lasts as long as a ring would take to send them. Collectives take
+turns in the order of their launch. They have no latency, and no rank is ever late.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,36 +17,40 @@ from torch import Tensor
 
 from benchmarks.harness import link
 
-Move = Callable[[Tensor, Tensor, int], int]
+_MULTIPROCESSORS, _WARPS, _BLOCK = 16, 16, 8192
+# torch 2.13 renamed these methods.
+_GATHERS = ("_allgather_base", "allgather_into_tensor_coalesced")
+_GATHERS += ("all_gather_single", "all_gather_single_coalesced")
+_REDUCTIONS = ("_reduce_scatter_base", "reduce_scatter_tensor_coalesced")
+_REDUCTIONS += ("reduce_scatter_single", "reduce_scatter_single_coalesced")
 
 
 @triton.jit(do_not_specialize=["microseconds"])
-def _hold(microseconds):  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
+def _collective(
+    wholes,
+    parts,
+    widths,
+    microseconds,
+    GATHERS: tl.constexpr,
+    RANKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     now = tl.extra.cuda.globaltimer()
     end = now + microseconds.to(tl.int64) * 1000
+    for each in tl.static_range(len(parts)):
+        for start in range(tl.program_id(0) * BLOCK, widths[each], tl.num_programs(0) * BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            inside, row = at < widths[each], wholes[each] + at
+            values = tl.load(parts[each] + at if GATHERS else row, inside)
+            for _ in tl.static_range(RANKS - 1):
+                row += widths[each]
+                if GATHERS:
+                    tl.store(row, values, inside)
+                else:
+                    values += tl.load(row, inside)
+            tl.store(wholes[each] + at if GATHERS else parts[each] + at, values, inside)
     while now < end:
         now = tl.extra.cuda.globaltimer()
-
-
-def _gather(whole: Tensor, part: Tensor, ranks: int) -> int:
-    is_in_place = whole.data_ptr() == part.data_ptr()
-    # A GPU would multiply the zeros of an untouched buffer faster than real weights.
-    whole.view(ranks, -1)[int(is_in_place) :].copy_(part.view(-1))
-    return whole.nbytes
-
-
-def _scatter(part: Tensor, whole: Tensor, ranks: int) -> int:
-    part.view(-1).copy_(whole.view(ranks, -1)[0])
-    return whole.nbytes
-
-
-# torch 2.13 renamed these methods.
-_MOVES: dict[str, Move] = {
-    **dict.fromkeys(("_allgather_base", "allgather_into_tensor_coalesced"), _gather),
-    **dict.fromkeys(("all_gather_single", "all_gather_single_coalesced"), _gather),
-    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), _scatter),
-    **dict.fromkeys(("reduce_scatter_single", "reduce_scatter_single_coalesced"), _scatter),
-}
 
 
 class _Done:
@@ -56,7 +60,7 @@ class _Done:
 
 class PacedLink:
     def __init__(self, bits_per_second: float | None) -> None:
-        self._rate = bits_per_second
+        self._microseconds_per_byte = 8e6 / bits_per_second if bits_per_second else 0.0
         self._free = torch.cuda.Event()
         self._bytes = 0
 
@@ -66,24 +70,26 @@ class PacedLink:
 
     def install(self) -> None:
         """Replaces the collectives of every process group, for FSDP2 and fsdpc alike."""
-        for name, move in _MOVES.items():
-            setattr(dist.ProcessGroup, name, self._collective(move))
+        for name in (*_GATHERS, *_REDUCTIONS):
+            setattr(dist.ProcessGroup, name, self._method(name in _GATHERS))
         link.bytes_sent = self.bytes_sent
 
-    def _collective(self, move: Move) -> Callable[..., _Done]:
+    def _method(self, gathers: bool) -> Callable[..., _Done]:
         def run(group: dist.ProcessGroup, outputs: Any, inputs: Any, *_: Any) -> _Done:
-            ranks = group.size()
-            pairs = zip(_listed(outputs), _listed(inputs), strict=True)
-            self._free.wait()
-            sent = sum(move(*pair, ranks) for pair in pairs) * (ranks - 1)
-            self._bytes += sent
-            if self._rate:
-                _hold[(1,)](round(8e6 * sent / ranks / self._rate), num_warps=1)
-            self._free.record()
+            wholes, parts = map(_as_tuple, (outputs, inputs) if gathers else (inputs, outputs))
+            ranks, stream = group.size(), torch.cuda.current_stream(parts[0].get_device())
+            sent = sum(each.nbytes for each in parts) * (ranks - 1)
+            self._bytes += sent * ranks
+            widths, time = tuple(map(Tensor.numel, parts)), sent * self._microseconds_per_byte
+            self._free.wait(stream)
+            _collective[(_MULTIPROCESSORS,)](
+                wholes, parts, widths, round(time), gathers, ranks, _BLOCK, num_warps=_WARPS
+            )
+            self._free.record(stream)
             return _Done()
 
         return run
 
 
-def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def _as_tuple(tensors: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)

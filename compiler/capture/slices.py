@@ -236,7 +236,7 @@ def may_draw(node: Node) -> bool:
 
 
 def _is_pinned(node: Node) -> bool:
-    if _is_random(node) or _is_opaque(node) or _writes(node) or _is_unrepeatable(node):
+    if may_draw(node) or _writes(node) or _is_unrepeatable(node):
         return True
     if node.target is operator.getitem or _is_attention(node):
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -27,11 +27,16 @@ def import_step(
     costs: Costs,
     sources: Mapping[str, tuple[str, int]],
     repeats: bool = False,
+    widened: Collection[int] = (),
 ) -> Step:
     """`weights` has the attributes for each id in the trace, and `sources` each layer's line.
 
     If the script `repeats` the call between two updates, a trained weight may be resident too.
+    The products of the `widened` weights are made in the reduce dtype; see Note [Products].
     """
+    made_wide = {each for site in trace.sites for each in _products(site) if each in widened}
+    extra = {each: _widening(weights[each]) for each in made_wide}
+    weights = {**weights, **{each: _widen(weights[each]) for each in made_wide if extra[each]}}
     step = Step.parse()
     costs.store(step)
     declarations = {}
@@ -55,7 +60,7 @@ def import_step(
     for site in trace.sites:
         earlier = 0 if site.kind == BACKWARD else left_over
         live = site.live if site.peak else live  # no rank has measured this site yet
-        peak = max(site.peak, live) + earlier
+        peak = max(site.peak, live) + earlier + sum(extra.get(each, 0) for each in _products(site))
         new = (weights[each].get("gradient_bytes", weights[each]["bytes"]) for each in site.writes)
         gradients = min(sum(new), peak)
         attrs: dict[str, Any] = {
@@ -70,9 +75,8 @@ def import_step(
         if (products := site.products).shares:
             attrs["operand_bytes"] = _linear(products.operand_bytes, 0, elements)
             attrs["operand_seconds"] = f"{products.operand_share * site.seconds / elements:.4g}*N"
-        for number, share in zip(sorted(site.writes), products.shares, strict=False):
-            if share:
-                declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
+        for number, share in _products(site).items():
+            declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
         for number in site.lookups:
             declarations[number].set(adds_rows=True)
         if site.kind != LOSS:
@@ -89,6 +93,25 @@ def import_step(
     step.commit()
     step.add_update()
     return step
+
+
+def _products(site: Site) -> dict[int, float]:
+    """The weights whose gradient is a product in this site, with their shares of its time."""
+    shares = zip(sorted(site.writes), site.products.shares, strict=False)
+    return {number: share for number, share in shares if share}
+
+
+def _widening(attrs: Mapping[str, Any]) -> int:
+    """The bytes that a gradient gains by having the reduce dtype."""
+    narrow = attrs.get("gradient_bytes", attrs["bytes"])
+    return int(attrs.get("reduce_bytes", narrow) - narrow)
+
+
+def _widen(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    wide = dict(attrs, gradient_bytes=attrs["reduce_bytes"])
+    if wide.pop("only_casts", False):
+        wide["reduce_buffer"] -= attrs["reduce_bytes"]
+    return wide
 
 
 def _levels(site: Site, elements: int) -> dict[str, Any]:

@@ -284,6 +284,7 @@ class StepCompiler:
             holding=key.holding,
             other_calls=key.other_calls,
             **main._asdict(),
+            launch_seconds=comm.platform.launch_seconds,
             shards=baseline.shards,
             gradients=key.has_grads * sum(weight.shard_bytes for weight in trainable),
             optimizer=baseline.optimizer,
@@ -332,7 +333,9 @@ class StepCompiler:
         sources = {
             b.name: line for b in model_state.boundaries if (line := source_of(b.unit.module))
         }
-        imported = functools.partial(import_step, trace, declared, costs, sources, key.repeats)
+        widened = {weight.id for weight in found if weight.gradient.widens}
+        given_to_import = trace, declared, costs, sources, key.repeats, widened
+        imported = functools.partial(import_step, *given_to_import)
         return Lowering(imported, self.options.passes), weights
 
     def _compile(self, trace: Trace, costs: Costs, key: PlanKey, cause: str) -> Compiled:

@@ -116,6 +116,7 @@ class Costs(Record, Link):
     most_jammed: Positive = 1  # of them in one group; see Note [Jamming]
     jams_forward: bool = True  # False if only their backwards may be interleaved
     member_bytes: Count = 0  # what each member's thread takes for itself
+    launch_seconds: Amount = 0.0  # the host's, for each collective; see Note [Launches]
     budget: Count = 1 << 62
     margin: Share = 0.0  # the share of the budget that is left for errors of the forecast
     goal: Goal = "bytes"
@@ -144,7 +145,7 @@ class Costs(Record, Link):
         return cls(links=tuple(Link(**each) for each in fields.pop("links", ())), **fields)
 
     def store(self, step: Step) -> None:
-        unused: tuple[str, ...] = ()
+        unused: tuple[str, ...] = () if self.launch_seconds else ("launch_seconds",)
         unused += () if self.most_jammed > 1 else ("most_jammed", "jams_forward", "member_bytes")
         unused += () if self.host_budget else ("host_budget", "movable", "staging", "host_state")
         fields = asdict(self).items()

@@ -112,6 +112,7 @@ class Problem:
     holding: bool = False
     copies: int = 1  # 3 when peeled: first, body and last
     lost_seconds_per_byte: float = 0.0  # of compute, for each byte on the costliest link
+    launch_seconds: float = 0.0  # of compute, for each collective; see Note [Launches]
     other_calls: int = 0  # forwards whose activations are alive throughout
     unchanged: int = 0  # the part of `resident` that is resident weights
     levels: tuple[int, ...] = ()  # that `choosing` has applied to the sites
@@ -431,8 +432,12 @@ class Schedule:
     @cached_property
     def lost(self) -> float:
         """Seconds that the collectives take from compute, even where they overlap it."""
-        if not (rate := self.problem.lost_seconds_per_byte):
-            return 0.0
+        problem, launching = self.problem, 0.0
+        if problem.launch_seconds:
+            launches = self._line(lambda each: (not each.is_resident, 1))
+            launching = problem.launch_seconds * launches.at(problem.count)
+        if not (rate := problem.lost_seconds_per_byte):
+            return launching
         # Whole bytes add up exactly, so plans that send the same lose the same.
         line = self._line(
             lambda each: (
@@ -440,7 +445,7 @@ class Schedule:
                 round(each.lost_share * each.size.accumulated),
             )
         )
-        return rate * line.at(self.problem.count)
+        return launching + rate * line.at(problem.count)
 
     @property
     def least_cost(self) -> float:

@@ -106,7 +106,7 @@ class Checksum:
         if type(tensor) is Tensor and not tensor.is_meta and tensor.numel():
             self.storage, self.place = weakref.ref(tensor.untyped_storage()), place_of(tensor)
             self.tensor, self.version = weakref.ref(tensor), compat.version(tensor)
-            self.sum = sum_of_bits(tensor.detach())
+            self.sum = sum_of_bits(tensor)
 
     def __call__(self) -> tuple[Tensor, Tensor] | None:
         if self.sum is None or (storage := self.storage()) is None:
@@ -122,5 +122,5 @@ def sum_of_bits(tensor: Tensor) -> Tensor:
     """A sum of another type than the elements' would take a copy of them."""
     is_whole_words = not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)
     if tensor.is_contiguous() and is_whole_words:
-        return tensor.view(-1).view(torch.int64).sum()
-    return tensor.contiguous().view(-1).view(torch.uint8).sum()
+        return compat.flat(tensor).view(torch.int64).sum()
+    return compat.flat(tensor).view(torch.uint8).sum()

@@ -5,6 +5,10 @@ No other kernel reads such a product. So it can add straight into the gradient t
 already, or wait until the program has a reduction to hide behind it. Autograd then gets None for
 that weight. This is done only where the product would have gone to the layer's node unseen.
 
+A GPU multiplies in 16 bits straight into fp32, where that is the dtype of the reduction. The result
+is sent as it is. A cast would cost a pass over the gradient, in many small kernels that each wait
+for a product to leave the GPU, and so hold up the reduction and every gather behind it.
+
 An embedding's gradient is such a product too, with a matrix of ones that is given by its indices.
 It adds only to the rows that were looked up, and never waits.
 """
@@ -100,7 +104,8 @@ class Products:
         cursor = iteration.cursor
         deferred = cursor.machine.program.deferred if cursor and not cursor.finished else ()
         defers = (unit_call.label, weight) in deferred and not product.rows
-        if not defers and weight.gradient.local is None:
+        widens = weight.gradient.widens and left.itemsize == 2 and not product.rows
+        if weight.gradient.local is None and not (defers or widens):
             return False
         with compat.no_torch_function():
             if not iteration.coordinator.gradients.use(weight):

@@ -34,6 +34,7 @@ class Platform:
     is_accelerator = False
     reuses_buffers = True  # see Note [Buffer reuse]
     flops_per_byte = 4.0  # the arithmetic that takes as long as moving one byte
+    launch_seconds = 0.0  # see Note [Launches]; the CPU counts the bytes that it moves instead
     largest_probe = 8 << 20  # bytes that a measurement of the link or the device may use
 
     def __init__(self, device: torch.device) -> None:
@@ -60,6 +61,10 @@ class Platform:
     def pin(self, tensor: Tensor) -> Tensor:
         """`tensor` in page-locked memory, or itself where that gains nothing."""
         return tensor
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Moves an input of the script's, which may overwrite it as soon as this returns."""
+        return tensor.to(self.device)
 
     def run_on(self, stream: Any, work: Callable[[], None]) -> None:
         """Runs `work` on one of the script's streams, in order with the current one."""
@@ -143,6 +148,7 @@ class CudaPlatform(Platform):
     is_accelerator = True
     reuses_buffers = False
     flops_per_byte = 200.0
+    launch_seconds = 3e-4
     largest_probe = 256 << 20
 
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
@@ -167,6 +173,13 @@ class CudaPlatform(Platform):
 
     def pin(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory()
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        # The driver stages pageable memory at once. It reads pinned memory only when the stream
+        # gets there, and by then the script may have filled its buffer with the next batch.
+        if tensor.is_cpu and self.device.type == "cuda" and tensor.is_pinned():
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return tensor.to(self.device, non_blocking=True)
 
     def run_on(self, stream: Any, work: Callable[[], None]) -> None:
         current = self.cuda.current_stream(self.device)

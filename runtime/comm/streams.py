@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -81,7 +82,7 @@ def _note_stall(streams: Streams, start: Any) -> None:
 
 class CudaEvent:
     def __init__(
-        self, event: torch.cuda.Event, compute: torch.cuda.Stream, job: Job, streams: Streams
+        self, event: torch.cuda.Event, compute: torch.cuda.Stream, job: Job, streams: CudaStreams
     ) -> None:
         self.event, self.compute, self.streams = event, compute, streams
         self.job: Job | None = job
@@ -89,8 +90,10 @@ class CudaEvent:
     def wait(self) -> None:
         if self.job is not None:
             start = self.streams.mark() if self.streams.stalls else None
-            self.event.wait()
-            self.compute.wait_event(self.event)  # the buffers' stream, if it is not current
+            current = self.streams.current()
+            self.event.wait(current)
+            if current != self.compute:  # the buffers' stream
+                self.event.wait(self.compute)
             self.job = None
             if start is not None:
                 _note_stall(self.streams, start)
@@ -107,6 +110,8 @@ class CudaStreams:
 
     def __init__(self, device: torch.device, cuda: Any) -> None:
         self.device, self.cuda = device, cuda
+        # An index spares torch's search for the current device, which takes longer than a wait.
+        self.current = functools.partial(cuda.current_stream, device.index)
         self.tape: Tape | None = None
         self.stalls = Stalls()
         self.streams: dict[str, torch.cuda.Stream] = {}
@@ -118,7 +123,7 @@ class CudaStreams:
     ) -> Event:
         if stream not in self.streams:
             self.streams[stream] = self.cuda.Stream(self.device, priority=-1)
-        side, compute = self.streams[stream], self.cuda.current_stream(self.device)
+        side, compute = self.streams[stream], self.current()
         if len(self.unfinished) == MAX_JOBS_IN_FLIGHT:
             self.unfinished.popleft().synchronize()
         side.wait_stream(compute)
@@ -147,7 +152,7 @@ class CudaStreams:
 
     def mark(self) -> torch.cuda.Event:
         event = self.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self.current())
         return event
 
     def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:

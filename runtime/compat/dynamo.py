@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
@@ -73,3 +74,9 @@ def forget_guards(backends: Collection[Callable[..., Any]]) -> None:
                 doomed.append(finalizer)
     for finalizer in doomed:
         finalizer()
+
+
+# Changes with every write to a dict that is not empty. Dynamo's guards rely on it too.
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+# Python 3.13.0 does not count a write to an object's attribute (CPython issue 125608).
+DICTS_HAVE_VERSIONS = sys.version_info[:3] != (3, 13, 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -208,6 +209,13 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # it was made in inference mode
         return 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def adopt(param: DTensor, weight: Weight, owner: Owner) -> None:
     vars(param).pop("recipe", None)
     weight.bind(param)
     weight.gradient.node = None
-    weight.replacements += 1
+    weight.count_replacement()
 
 
 def is_adopted(param: Tensor) -> bool:

@@ -229,8 +229,7 @@ class ModelState:
         return self.losses.setdefault(identity, len(self.losses) + 1)
 
     def to_device(self, inputs: Any) -> Any:
-        device, on_gpu = self.peers.device, self.peers.platform.is_accelerator
-        return map_tensors(inputs, lambda tensor: tensor.to(device, non_blocking=on_gpu))
+        return map_tensors(inputs, self.peers.platform.to_device)
 
     def adopt_changes(self, *groups: Group) -> None:
         with compat.no_torch_function():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,14 @@ from fsdpc.runtime.params.layouts.protocol import ShardLayout
 
 
 def add_rows(total: Tensor, indices: Tensor, rows: Tensor) -> None:
-    total.index_add_(0, indices.reshape(-1), rows.reshape(-1, rows.shape[-1]).to(total.dtype))
+    indices, rows = indices.reshape(-1), rows.reshape(-1, rows.shape[-1])
+    if total.itemsize < 4:
+        # Added one by one in 16 bits, a frequent token's later rows would be rounded away. So each
+        # token's rows are first summed in 32 bits, at its first place, which leaves zeros behind.
+        given, indices = indices.contiguous(), indices.sort().values
+        sums = torch.zeros(rows.shape, dtype=torch.float32, device=rows.device)
+        rows = sums.index_add_(0, torch.searchsorted(indices, given), rows.float())
+    total.index_add_(0, indices, rows.to(total.dtype))
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
@@ -29,15 +37,19 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
 def _has_mixed_product(device: torch.device) -> bool:
     """Only cuBLAS multiplies in 16 bits into 32, and for bfloat16 only from Ampere on."""
     # Before torch 2.14, `FlopCounterMode` raises for such a product.
-    if device.type != "cuda" or compat.has_dispatch_modes():
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_from_ampere(device) and not compat.has_dispatch_modes()
+
+
+@functools.cache
+def is_from_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Accumulator:
     """Methods that take the parameter need its `__torch_function__` turned off."""
 
     dtype: torch.dtype  # in which gradients are summed and reduced
+    widens: bool  # a first product is made in that dtype; see Note [Products]
 
     def __init__(self, layout: ShardLayout) -> None:
         self.layout = layout
@@ -59,14 +71,19 @@ class Accumulator:
 
         See Note [Products] in runtime/calls/products.py.
         """
-        if self.local is None:
+        is_mixed = (
+            self.dtype == torch.float32 and left.itemsize == 2 and _has_mixed_product(left.device)
+        )
+        if self.local is None and is_mixed and self.widens:
+            self.local = torch.mm(left, right, out_dtype=self.dtype)
+        elif self.local is None:
             product = torch.mm(left, right)
             self.local = product if product.dtype == dtype else product.to(dtype)
         elif left.dtype == self.dtype:
             self.local = self._sum().addmm_(left, right)
-        elif self.dtype == torch.float32 and left.itemsize == 2 and _has_mixed_product(left.device):
-            add_product(total := self._sum(), left, right, beta=1)
-            self.local = total
+        elif is_mixed:
+            total = self._sum()
+            self.local = torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
         else:
             self.local = self._sum().add_(torch.mm(left, right))
 

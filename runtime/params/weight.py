@@ -10,16 +10,16 @@ copy's values are compared with the shard's. A stale copy is gathered again.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.accumulator import Accumulator
+from fsdpc.runtime.params.accumulator import Accumulator, is_from_ampere
 from fsdpc.runtime.params.codes import round_rows
 from fsdpc.runtime.params.group import Group
 from fsdpc.runtime.params.layouts.protocol import ShardLayout
@@ -65,6 +65,7 @@ class Weight:
     layer: str
     param: DTensor
     owner: weakref.ref[Any]  # what `param` asks for the unsharded weight
+    handovers: ClassVar[int] = 0  # the loans and replacements of all weights
 
     def __init__(
         self,
@@ -92,6 +93,13 @@ class Weight:
         castable, policy = self.dtype.is_floating_point, self.group.policy
         self.compute_dtype = (castable and self.is_cast and policy.param_dtype) or self.dtype
         self.gradient.dtype = (castable and policy.reduce_dtype) or self.compute_dtype
+        self.gradient.widens = self.may_widen and is_from_ampere(self.comm.device)
+
+    @property
+    def may_widen(self) -> bool:
+        """Whether a gradient that was made in fp32 could be sent with no copy."""
+        is_sent_as_is = self.layout.is_plain and not self.layout.copies_gradient
+        return is_sent_as_is and self.reduce_dtype == torch.float32
 
     @property
     def reduce_dtype(self) -> torch.dtype:
@@ -154,6 +162,14 @@ class Weight:
         own = self.gradient
         shards = sum(each is not None for each in (self.param.grad, own.partial, own.reduced))
         return shards * self.shard_bytes + (0 if own.local is None else own.local.nbytes)
+
+    def count_loan(self) -> None:
+        self.loans.begun += 1
+        Weight.handovers += 1
+
+    def count_replacement(self) -> None:
+        self.replacements += 1
+        Weight.handovers += 1
 
     def stamp(self) -> Stamp:
         return *compat.dtensor_version(self.param), self.replacements
@@ -232,6 +248,23 @@ class Copy:
             return False
         is_sure = self.loans == self.weight.loans.begun or self.weight.can_compare(self.tensor)
         return self.is_pinned or (is_sure and not compat.version(self.tensor))
+
+
+class Writes:
+    """Gives a value that changes with any of the weights' stamps, and with each loan of them."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.weights, self.handovers = weights, -1
+        self.tensors: list[Tensor] = []
+        self.counts: list[tuple[int, int]] = []
+
+    def __call__(self) -> object:
+        if self.handovers != Weight.handovers:
+            self.handovers = Weight.handovers
+            self.tensors = [t for w in self.weights for t in (w.param, compat.local(w.param))]
+            self.counts = [(w.replacements, w.loans.begun) for w in self.weights]
+        with compat.no_torch_function():
+            return compat.versions(self.tensors), self.counts
 
 
 def bytes_differ(one: Tensor, other: Tensor) -> Tensor:

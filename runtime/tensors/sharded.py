@@ -240,7 +240,7 @@ def _lend(weight: Weight, alias: Tensor) -> Tensor:
 def _begin_loan(weight: Weight) -> None:
     if (owner := owner_of(weight)) is not None:
         owner.before_loan(weight)
-    weight.loans.begun += 1
+    weight.count_loan()
 
 
 @contextlib.contextmanager
@@ -265,7 +265,7 @@ def _shard_taken(tensor: Tensor) -> None:
 
 def _shard_replaced(tensor: Tensor) -> None:
     if (weight := weight_of(tensor)) is not None:
-        weight.replacements += 1
+        weight.count_replacement()
 
 
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.

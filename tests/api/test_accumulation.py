@@ -206,7 +206,7 @@ def wire_for(counts):
         with traffic() as seen:
             accumulate(pair, step, (count, count))
         wires.append(seen.wire(pair.model_state))
-        assert fsdpc.explain(pair.model).wire_bytes == seen.bytes
+        assert fsdpc.explain(pair.model).wire_bytes == seen.bytes, (count, seen.order)
     pair.check()
     return wires, str(fsdpc.explain(pair.model))
 

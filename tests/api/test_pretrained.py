@@ -117,7 +117,7 @@ def round_trip(folder, build, edit=None, **options):
     )
     again, report = type(expected).from_pretrained(folder / "out", output_loading_info=True)
     assert not any(report.values()) and again.config.architectures == [type(expected).__name__]
-    check_same_outputs(again, expected)
+    check_same_outputs(again.to(DEVICE), expected)
 
 
 def without_prefix(tensors):

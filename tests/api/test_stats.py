@@ -16,6 +16,7 @@ from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.profiling.usage import WINDOW
 from tests.support import models, sim
 from tests.support.oracle import shard
+from tests.support.ranks import DEVICE
 
 ROWS, LENGTH = 3, 8
 
@@ -57,7 +58,7 @@ def with_a_slow_loader(slow, microbatches, optimizers):
     with torch.compiler.set_stance("force_eager"):
         times = train(model, backward, 12, load, optimizers)
     if dist.get_rank() == 0:  # one rank alone may ask
-        with mock.patch.object(module, "_product_rate", lambda *_: 1e9):
+        with mock.patch.object(module, "_peak_flops", lambda _: 1e9):
             found = fsdpc.stats(model)
         # The ranks have not shared the last step yet.
         return found, (times[-2] - times[-2 - found.steps]) / found.steps, model.config
@@ -85,20 +86,21 @@ def on_a_gpu():
     model = shard(models.Net(), memory_budget="1GiB")
     backward = lambda seed: models.square_loss(model, seed).backward()  # noqa: E731
     train(model, backward, 10)
-    sim.gpu.synchronize()
+    sim.cuda.synchronize()
     with sim.steady_step():  # fails at a wait of the host's
         for _ in range(10):
             train(model, backward, 1)
             found = fsdpc.stats(model)
     usage = model_state_for(model).measurements.usage
-    return found, usage.exposed, sim.gpu.max_memory_allocated()
+    return found, usage.exposed, sim.cuda.max_memory_allocated()
 
 
 def test_the_host_never_waits_for_them(ranks):
     for found, exposed, peak in ranks(2, "sim").run(on_a_gpu):
         assert found.steps and found.step_seconds > 0 and exposed > 0
         assert 0 < found.peak_bytes <= peak and found.budget_bytes == 1 << 30
-        assert math.isnan(found.mfu) and "fsdpc/mfu" not in found.as_dict()  # an unknown card
+        if DEVICE == "cpu":  # the simulator is an unknown card
+            assert math.isnan(found.mfu) and "fsdpc/mfu" not in found.as_dict()
 
 
 class Attends(nn.Linear):

@@ -18,7 +18,7 @@ from fsdpc.runtime.comm.errors import RanksDisagree
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.params.collectives import Gather
 from fsdpc.streaming import stream
-from tests.support import models
+from tests.support import models, sim
 from tests.support.oracle import Pair, shard, traffic
 from tests.support.ranks import DEVICE
 
@@ -201,8 +201,6 @@ def test_a_rank_that_leaves_early_holds_up_nobody(ranks, pool):
 
 def read_on_other_streams(asks_there):
     """As vLLM's senders do: they take turns with two streams, and wait for no event of ours."""
-    from tests.support.sim import gpu
-
     pair = Pair(models.mlp, kernels=None).train()
     expected = pair.oracle.state_dict()
     pair.backward()
@@ -210,15 +208,17 @@ def read_on_other_streams(asks_there):
     weights, sums = fsdpc.stream_weights(pair.model, torch.float64), {}
     with traffic() as seen:
         assert [each.name for each in weights.metadata()] == list(expected) and not seen.order
-    for own in itertools.islice(itertools.cycle([gpu.Stream(), gpu.Stream()]), len(expected)):
-        with gpu.stream(own) if asks_there else contextlib.nullcontext():
+    for own in itertools.islice(
+        itertools.cycle([sim.cuda.Stream(), sim.cuda.Stream()]), len(expected)
+    ):
+        with sim.cuda.stream(own) if asks_there else contextlib.nullcontext():
             name, tensor = next(weights)
-        with gpu.stream(own):
+        with sim.cuda.stream(own):
             sums[name] = tensor.sum()
         del tensor
     assert next(weights, None) is None
     torch.testing.assert_close(sums, {name: each.double().sum() for name, each in expected.items()})
-    gpu.synchronize()
+    sim.cuda.synchronize()
 
 
 @pytest.mark.parametrize("asks_there", [False, True])
@@ -227,12 +227,10 @@ def test_a_consumer_may_read_on_any_stream(ranks, asks_there):
 
 
 def pack_at_the_end():
-    from tests.support.sim import gpu
-
     pair = Pair(models.mlp, kernels=None).train()
-    with gpu.stream(gpu.Stream()):
+    with sim.cuda.stream(sim.cuda.Stream()):
         packed = torch.cat([each.flatten() for _, each in fsdpc.stream_weights(pair.model)])
-    gpu.synchronize()
+    sim.cuda.synchronize()
     expected = torch.cat([each.flatten() for each in pair.oracle.state_dict().values()])
     torch.testing.assert_close(packed, expected)
 
@@ -242,8 +240,6 @@ def test_a_consumer_may_read_on_its_stream_after_the_last_tensor(ranks):
 
 
 def run_out_of_memory():
-    from tests.support import sim
-
     pair = Pair(models.mlp, kernels=None)
     weights = fsdpc.stream_weights(pair.model)
     next(weights)
@@ -254,6 +250,7 @@ def run_out_of_memory():
     check(fsdpc.stream_weights(pair.model), pair.oracle.state_dict())
 
 
+@sim.only
 def test_a_bucket_that_one_rank_cannot_allocate_fails_on_all(ranks):
     ranks(2, "sim").run(small_buckets, run_out_of_memory)
 

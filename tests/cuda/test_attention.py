@@ -3,12 +3,16 @@
 import contextlib
 
 import pytest
+import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import dropout, linear
+from torch.utils.checkpoint import checkpoint
 
 import fsdpc
 from benchmarks.zoo import at_levels
 from tests.cuda.jobs import assert_no_stalls, assert_steady, batch, load, shard, train
 from tests.support.cuda import attention
+from tests.support.cuda.rank import DEVICE
 
 FUSED = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -50,3 +54,20 @@ def test_ragged_lengths_compile_only_in_the_first_steps(llama, kernel):
         steps = train(model, lambda n: model(**batch(lengths[n], padded=True)).loss.backward(), 9)
     assert [step.compiles for step in steps[2:]] == [0] * 7
     assert_no_stalls(steps[3:])
+
+
+class CheckpointedDropout(torch.nn.Linear):
+    def forward(self, x):
+        return checkpoint(lambda x: dropout(linear(x, self.weight)).sin(), x, use_reentrant=False)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("kernels", ["eager", "inductor"])
+def test_a_checkpointed_dropout_draws_from_the_devices_generator(kernels):
+    """Only that one is seeded, and restored for a layer that runs again."""
+    model = torch.nn.Sequential(CheckpointedDropout(64, 64), CheckpointedDropout(64, 64))
+    model, generator = shard(model, kernels=kernels), torch.cuda.default_generators[DEVICE]
+    for _ in range(3):
+        before = generator.get_offset()
+        model(torch.ones(8, 64)).sum().backward()
+        assert generator.get_offset() > before

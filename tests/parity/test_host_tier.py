@@ -104,12 +104,12 @@ def peak_within(build):
         gc.collect()
         model, loss = build()
         optimizer = ADAMW((model := shard(model, **options)).parameters())
-        sim.gpu.reset_peak_memory_stats()
+        sim.cuda.reset_peak_memory_stats()
         for seed in range(4):
             loss(model, seed).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return sim.gpu.max_memory_allocated(), fsdpc.explain(model)
+        return sim.cuda.max_memory_allocated(), fsdpc.explain(model)
 
     leasts = []
     for host_budget in ("auto", 0):

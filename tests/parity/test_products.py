@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import fsdpc
 from fsdpc.passes.transforms import defer_products
 from fsdpc.runtime.model.sharding.ranks import COORDINATORS
-from fsdpc.runtime.params.accumulator import Accumulator
+from fsdpc.runtime.params.accumulator import Accumulator, add_rows
 from tests.support import models
-from tests.support.oracle import Pair, shard, traffic
+from tests.support.oracle import Pair, shard, traffic, whole
+from tests.support.ranks import DEVICE
 
 
 @contextlib.contextmanager
@@ -259,3 +260,38 @@ def look_up(tied):
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_embeddings_gradient_adds_in_place(ranks, tied):
     assert ranks(2).run(look_up, tied) == [True, True]
+
+
+def test_a_frequent_tokens_rows_are_not_rounded_away_in_16_bits():
+    indices = torch.tensor([[3, 0] * 2000, [3, 3, 3, 1] * 1000], device=DEVICE)
+    total = torch.ones(5, 4, dtype=torch.bfloat16, device=DEVICE)
+    add_rows(total, indices, torch.full((*indices.shape, 4), 0.125, device=DEVICE))
+    expected = 1 + torch.tensor([2000, 1000, 0, 5000, 0], device=DEVICE) / 8
+    torch.testing.assert_close(total, expected[:, None].expand(5, 4).bfloat16())
+
+
+def reduce_in_fp32(kernels):
+    """Returns the dtypes in which the layers' matrices reached their reductions."""
+    policy = fsdpc.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    pair, dtypes = Pair(lambda: models.llama(2), kernels=kernels, mp_policy=policy), set()
+
+    def outgoing(accumulator, *args, real=Accumulator.outgoing):
+        gradient = real(accumulator, *args)
+        if accumulator in [w.gradient for w in pair.model_state.weights if "_proj" in w.name]:
+            dtypes.add(gradient.dtype)
+        return gradient
+
+    for _ in range(4):
+        dtypes.clear()
+        with mock.patch.object(Accumulator, "outgoing", outgoing):
+            pair.zero_grad().backward()
+        for ours, exact in zip(pair.model.parameters(), pair.oracle.parameters(), strict=True):
+            assert (whole(ours.grad) - exact.grad.cpu()).norm() < 0.05 * exact.grad.norm()
+    return dtypes
+
+
+@pytest.mark.sampled(0.5 if DEVICE == "cpu" else 2)
+@pytest.mark.parametrize("kernels", ["eager", "inductor"])
+def test_a_gpu_multiplies_straight_into_the_dtype_of_the_reduction(ranks, kernels):
+    expected = torch.float32 if DEVICE == "cuda" else torch.bfloat16
+    assert ranks(2).run(reduce_in_fp32, kernels) == [{expected}] * 2

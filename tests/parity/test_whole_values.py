@@ -69,13 +69,16 @@ def test_all_ranks_get_the_whole_value(ranks, size):
     ranks(size).run(read_everywhere)
 
 
+# An earlier torch gives these collectives straight to DTensor, which refuses them.
+SEES_BROADCASTS = torch.__version__ >= "2.13"
 # `s` is a moment of the head's weight, and `thin` the gradient of a weight with one row.
 SCRIPTS = [
     *("r = s.norm().item(), s.max().item(), s.tolist()[4][0]", "s[3].zero_()", "s[[0, 4]] = 0"),
     "reload(optimizer); r = optimizer.state[w]['exp_avg'].sum().item()",
     "r = torch.tensor([each.norm() for each in params]).tolist(), float(f'{w.norm()}')",
     "dist.all_reduce(w.grad); w.grad /= dist.get_world_size()",
-    "dist.all_reduce(w.data, async_op=True).wait(); dist.broadcast(w, 0)",
+    "dist.all_reduce(w.data, async_op=True).wait()",
+    *["dist.broadcast(w, 0)"] * SEES_BROADCASTS,
     "r = thin.abs().max().item(), thin.argmin().item(), thin.norm(torch.inf).item()",
     "r = nn.utils.clip_grad_norm_(params, 0.01, torch.inf).item()",
     "w.grad[4, 0] = torch.nan; r = w.grad.abs().max().item(); w.grad.zero_()",
@@ -118,7 +121,8 @@ def test_state_collectives_and_empty_shards_act_as_whole_tensors(ranks):
 def refuse_what_would_be_lost():
     pair = thin_pair()
     layer = pair.model._orig_mod[0]
-    with pytest.raises(RuntimeError, match="reduce would give the parameter 0.weight other"):
+    refusal = "reduce would give the parameter 0.weight other" if SEES_BROADCASTS else "reduce_"
+    with pytest.raises(RuntimeError, match=refusal):
         dist.reduce(layer.weight, 0)
     with pytest.raises(RuntimeError, match="max_norm would change"):
         nn.functional.embedding(torch.tensor([0], device=DEVICE), layer.weight, max_norm=0.1)

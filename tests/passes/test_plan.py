@@ -65,6 +65,12 @@ def test_memory_that_buys_no_time_is_not_spent(goal, microbatches):
     assert any("gathering again costs under 1%" in reason for reason in reasons(step))
 
 
+@pytest.mark.parametrize(("launch", "keeps"), [(0.1, True), (0.01, False)])
+def test_weights_are_kept_where_launching_a_gather_would_delay_the_kernels(launch, keeps):
+    *_, wire = plan(24, lost_seconds_per_byte=0.0, launch_seconds=launch, **QUICK)
+    assert (wire == 2) == keeps
+
+
 def test_a_reason_names_the_memory_that_is_missing():
     assert any("needs 100 B more, with" in each for each in reasons(plan(budget=least())[0]))
 

@@ -105,3 +105,13 @@ def test_the_hosts_memory_is_that_of_the_control_group(tmp_path, own, files):
         (tmp_path / name).write_text(text)
     with mock.patch.multiple(host_memory, PROC=tmp_path, GROUPS=tmp_path):
         assert (host_memory.total_bytes(), host_memory.available_bytes()) == (64000, 60000)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_pinned_input_may_be_refilled_at_once():
+    platform, buffer = CudaPlatform(torch.device("cuda", 0)), torch.zeros(1 << 20, pin_memory=True)
+    platform.to_device(buffer).sum().item()  # the first allocations would wait for the GPU
+    torch.cuda._sleep(1 << 28)
+    moved = platform.to_device(buffer)
+    buffer.fill_(1)
+    assert not moved.any()

@@ -13,6 +13,7 @@ from fsdpc.runtime.model.optimizers.footprint import footprint
 from tests.runtime.test_runtime import patched
 from tests.support import models
 from tests.support.oracle import Pair, shard
+from tests.support.ranks import DEVICE
 
 OPTIMIZERS = {
     "adamw": functools.partial(torch.optim.AdamW, foreach=True),
@@ -98,7 +99,8 @@ def step_with_a_closure(kind, **settings):
 
 def test_a_fused_step_with_a_closure_changes_every_parameter(ranks):
     ranks(2).run(step_with_a_closure, torch.optim.SGD, momentum=0.9)
-    ranks(2).run(step_with_a_closure, torch.optim.Adagrad)
+    if DEVICE == "cpu":  # torch 2.11 has no fused Adagrad for a GPU
+        ranks(2).run(step_with_a_closure, torch.optim.Adagrad)
 
 
 def step_in_groups(has_closure):

@@ -20,8 +20,10 @@ from tests.api.test_fully_shard import pair_of
 from tests.api.test_stream_weights import read_on_other_streams, small_buckets
 from tests.parity.test_sim_parity import make_pair
 from tests.runtime.test_runtime import patched
-from tests.support import models
+from tests.support import models, sim
 from tests.support.sim import WARM_UP, Hazard, gpu
+
+pytestmark = sim.only
 
 # Scenarios
 
@@ -168,8 +170,8 @@ def run_far_ahead():
 # Mutants
 
 WAITS = {
-    ("CudaEvent.wait", "self.event.wait()"): wait_on_another_stream,
-    ("CudaEvent.wait", "self.compute.wait_event(self.event)"): wait_on_another_stream,
+    ("CudaEvent.wait", "self.event.wait(current)"): wait_on_another_stream,
+    ("CudaEvent.wait", "self.event.wait(self.compute)"): wait_on_another_stream,
     ("CudaEvent.synchronize", "self.event.synchronize()"): steady_offload,
     ("CudaStreams.submit", "self.unfinished.popleft().synchronize()"): run_far_ahead,
     ("CudaStreams.submit", "side.wait_stream(compute)"): train,

@@ -17,6 +17,8 @@ from tests.runtime.test_runtime import patched
 from tests.support import models, sim, sweeps
 from tests.support.sim import WARM_UP, gpu
 
+pytestmark = sim.only
+
 STRIDE = 5
 
 # Under "auto" the first failure would change the plan.

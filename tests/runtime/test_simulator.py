@@ -14,6 +14,8 @@ from tests.support import sim
 from tests.support.sim import Hazard, gpu
 from tests.support.sim.gpu import SimulatedPlatform
 
+pytestmark = sim.only
+
 
 def reported(kind, lines=2):
     """The one hazard so far is of this kind, and names so many lines of this file."""

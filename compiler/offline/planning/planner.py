@@ -44,6 +44,7 @@ from fsdpc.passes.planner.tradeoff import leanest_schedule
 from fsdpc.passes.transforms.bucket import Bucket
 from fsdpc.passes.transforms.plan import Plan
 from fsdpc.runtime.comm.memory.headroom import THREAD_BYTES, outside_allocator
+from fsdpc.runtime.comm.platform import CudaPlatform
 from fsdpc.runtime.model.optimizers.hosting import staging_bytes
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.calibrate import LinkCosts
@@ -315,6 +316,8 @@ class Planner:
             optimizer_step=state.update.temporaries,
             other=state.reference,
         )
+        if self.hardware.device.multiprocessors:
+            costs = replace(costs, launch_seconds=CudaPlatform.launch_seconds)
         if not pads:
             sizes = state_sizes(job.optimizer, weights)
             host = max(self.host_limit(job) - state.host * (not job.offload), 0)
@@ -329,7 +332,9 @@ class Planner:
         used = {each for site in trace.sites for each in site.reads | site.writes}
         declared = {w.id: _declare(w, job, self.hardware.device) for w in weights if w.id in used}
         sources = {b.name: at for b in model_state.boundaries if (at := source_of(b.unit.module))}
-        return functools.partial(import_step, trace, declared, costs, sources)
+        widens = self.hardware.device.multiprocessors and not pads
+        widened = {w.id for w in weights if widens and w.may_widen}
+        return functools.partial(import_step, trace, declared, costs, sources, widened=widened)
 
     def outcome(self, job: Job, steps: Sequence[Step], is_fsdp2: bool = False) -> Outcome:
         """`steps` has one for each of the job's passes. The reference's is of one microbatch."""

@@ -24,6 +24,7 @@ from fsdpc.runtime import compat
 DRAIN_SECONDS = 30.0  # for the GPU to finish what is queued
 FLUSH_SECONDS = 0.5  # NCCL's network thread may still be sending when its kernel has ended
 EXIT_SECONDS = 60.0  # after which a failed rank that is stuck prints its stacks and exits with 1
+_LATER_GROUPS = 8  # that the script may make after fsdpc's last
 
 
 class _Aborters:
@@ -39,7 +40,7 @@ class _Aborters:
         self._threads = 0
 
     def prepare(self) -> None:
-        while self._threads <= len(compat.process_groups()):
+        while self._threads < len(compat.process_groups()) + _LATER_GROUPS:
             threading.Thread(target=self._serve, name="fsdpc-abort", daemon=True).start()
             self._threads += 1
 

@@ -152,7 +152,7 @@ def balance(
     )
     for (_, at), parts in carve(outbox, [(rank, at) for each in sent for at in each]).items():
         for part, tensor in zip(parts, tensors[at], strict=True):
-            part.copy_(tensor, non_blocking=True)
+            part.copy_(peers.platform.to_device(tensor))
     dist.all_to_all_single(inbox, outbox, in_sizes, out_sizes, group=peers.group)
     arrived = carve(inbox, [(r, at) for r in ranks for at in due[r]])
     dealt = [

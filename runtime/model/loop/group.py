@@ -35,7 +35,8 @@ class _Cancelled(BaseException):
 
 class _Member:
     def __init__(self, number: int, job: Callable[[], None]) -> None:
-        self.number, self.job, self.baton = number, job, threading.Semaphore(0)
+        self.number, self.job, self.baton = number, job, threading.Lock()
+        self.baton.acquire()  # a semaphore would be slow Python code
         self.is_running = self.is_done = self.is_cancelled = self.is_past_loss = False
         self.progress, self.has_returned = Progress(), False  # and waits to run its loss
         self.undo: Snapshot | None = None  # the state to put back once it is cancelled

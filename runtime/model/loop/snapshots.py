@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import pickle
 import random
@@ -16,13 +17,14 @@ from torch import Tensor
 from fsdpc.runtime import compat
 from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
 from fsdpc.runtime.model.loop.settings import NAMES, SETTINGS
-from fsdpc.runtime.params.weight import Weight
+from fsdpc.runtime.params.weight import Weight, Writes
 
 # The kinds of thing that may change. FIXED ones cannot be put back.
 ITEM, SEQUENCE, TENSOR, RANDOM, FIXED = "item", "sequence", "tensor", "random", "fixed"
 INPUT = "input"  # a microbatch's small tensor, which is compared by its version alone
 _LOG = "log"  # the item of a FIXED key for a long container that only the loss function holds
 _MOST_COPIED_BYTES = 1 << 16
+_MT19937_BYTES = 4 * 625  # its words, and the position among them
 
 
 class Key(NamedTuple):
@@ -39,6 +41,28 @@ class Key(NamedTuple):
 Snapshot = dict[Key, Any]
 
 
+class _Tables:
+    """Lists the values of many dicts. The list is the same object until a dict is written to.
+
+    A model has thousands of them, and every site of a jammed step asks.
+    """
+
+    def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
+        self.tables = tables
+        self.empty = [each for each in tables if not each]  # most are tables of hooks
+        self.filled = [each for each in tables if each]
+        self.versions: list[int] | None = None
+        self.listed: list[Any] = []
+
+    def values(self) -> list[Any]:
+        is_sure = compat.DICTS_HAVE_VERSIONS and not any(self.empty) and all(self.filled)
+        versions = list(map(compat.dict_version, self.filled)) if is_sure else None
+        if versions is None or versions != self.versions:
+            self.listed = [*chain.from_iterable(map(dict.values, self.tables))]
+        self.versions = versions
+        return self.listed
+
+
 class SharedState:
     """`look` returns the same snapshot until something changes, which it checks quickly."""
 
@@ -51,7 +75,7 @@ class SharedState:
         by_value: bool,
     ) -> None:
         """Only `by_value` finds a write through `.data`, and it makes the host wait for a GPU."""
-        self.reach, self.weights, self.by_value = reach, weights, by_value
+        self.reach, self.writes, self.by_value = reach, Writes(weights), by_value
         self.objects = {**reach.dicts, **reach.sequences, **reach.tensors, **reach.opaque}
         given = {id(each): each for each in inputs if id(each) not in reach.tensors}
         self.objects |= {key: (each, "a microbatch's tensor") for key, each in given.items()}
@@ -65,18 +89,32 @@ class SharedState:
         self.small = [each for each, _ in reach.tensors.values() if _is_small(each)]
         copied = set(map(id, (*self.small, *self.inputs)))
         self.large = [each for each in tensors if id(each) not in copied]
-        self.containers = [dict.values(each) for each, _ in reach.dicts.values()]
-        self.containers += [each for each, _ in reach.sequences.values()]
+        self.tables = _Tables([each for each, _ in reach.dicts.values()])
+        self.sequences = [each for each, _ in reach.sequences.values()]
         reach.attributes |= {(id(SETTINGS), name): (SETTINGS, name) for name in NAMES}
         self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
+        self.numpy_state: tuple[bytes | None, Any] = None, None
         self.marks, self.snapshot = self._marks(), self._take()
 
-    def _marks(self) -> tuple[list[Any], list[Any]]:
-        """Objects to compare by identity, and plain values."""
-        objects = [*chain.from_iterable(self.containers), *starmap(read, self.attributes)]
+    def _marks(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """Two lists of objects to compare by identity, and one of plain values."""
+        objects = [*chain.from_iterable(self.sequences), *starmap(read, self.attributes)]
         values = [*map(self._mark, self.small), *self._fixed().values()]
         values += map(compat.version, self.inputs)
-        return objects, values + list(map(_random_state, self.generators))
+        return self.tables.values(), objects, values + list(map(self._random_mark, self.generators))
+
+    def _random_mark(self, generator: Any) -> Any:
+        """numpy copies its state word by word, so its memory is compared first. A draw that leaves
+        that as it is takes the normal number which an earlier draw has cached.
+        """
+        if generator is not numpy.random:
+            return _random_state(generator)
+        bits, (known, state) = numpy.random.get_bit_generator(), self.numpy_state
+        is_usual = type(bits) is numpy.random.MT19937
+        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else None
+        if raw is None or raw != known or state[3]:
+            self.numpy_state = raw, _random_state(generator)
+        return self.numpy_state[1]
 
     def _mark(self, tensor: Tensor) -> Any:
         if not (self.by_value or tensor.is_cpu):
@@ -91,8 +129,7 @@ class SharedState:
             is_small = is_array and each.nbytes <= _MOST_COPIED_BYTES
             key = Key(FIXED, number, _LOG if number in self.reach.logs else None)
             found[key] = each.tobytes() if is_small else is_array or len(each)
-        with compat.no_torch_function():
-            return found | {Key(FIXED, 0): [(w.stamp(), w.loans.begun) for w in self.weights]}
+        return found | {Key(FIXED, 0): self.writes()}
 
     def checksums(self) -> dict[str, str]:
         """Of the tensors that are too large to copy, by name. The host waits for them."""
@@ -113,10 +150,10 @@ class SharedState:
         return found | {Key(RANDOM, id(each)): _random_state(each) for each in self.generators}
 
     def look(self, anew: bool = False) -> Snapshot:
-        (objects, values), (old_objects, old_values) = (marks := self._marks()), self.marks
-        is_same = len(objects) == len(old_objects) and all(map(operator.is_, objects, old_objects))
-        if anew or not (is_same and values == old_values):
-            self.marks, self.snapshot = marks, self._take()
+        old, self.marks = self.marks, self._marks()
+        is_same = all(map(_are_identical, old[:2], self.marks)) and old[2] == self.marks[2]
+        if anew or not is_same:
+            self.snapshot = self._take()
         return self.snapshot
 
     def changes(self, old: Snapshot, new: Snapshot) -> list[Key]:
@@ -140,6 +177,7 @@ class SharedState:
             elif key.kind == RANDOM:
                 _set_random_state(owner, value)
         if keys:
+            self.numpy_state = None, None
             self.marks = self._marks()
             self.snapshot = self.snapshot | {key: snapshot.get(key, ABSENT) for key in keys}
 
@@ -157,11 +195,15 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.nbytes <= _MOST_COPIED_BYTES and tensor.is_contiguous()
 
 
+def _are_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return old is new or len(old) == len(new) and all(map(operator.is_, old, new))
+
+
 def _is_same(kind: str, old: Any, new: Any) -> bool:
     if old is new or kind == ITEM:
         return old is new or type(old) is type(new) in (int, float, str) and old == new
     if kind == SEQUENCE:
-        return len(old) == len(new) and all(map(operator.is_, old, new))
+        return _are_identical(old, new)
     return old[0] == new[0] if kind in (TENSOR, INPUT) else old == new
 
 

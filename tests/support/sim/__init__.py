@@ -3,19 +3,26 @@
 import contextlib
 import functools
 
+import pytest
+import torch
+
 from fsdpc.runtime.comm.platform import PLATFORMS
+from tests.support.ranks import DEVICE
 from tests.support.sim import patches
 from tests.support.sim.gpu import Gpu, SimulatedPlatform
 from tests.support.sim.hazards import Hazard
 from tests.support.sim.kernels import Kernels
 
-__all__ = ["WARM_UP", "Hazard", "gpu", "kernels", "running", "steady_step"]
+__all__ = ["WARM_UP", "Hazard", "cuda", "gpu", "kernels", "only", "running", "steady_step"]
 
 WARM_UP = 7  # steps, after which the plan is usually final
 
 gpu = Gpu()
 kernels = Kernels(gpu)
 steady_step = gpu.host.steady_step
+# With FSDPC_TEST_DEVICE=cuda, a test that asks for the simulator runs on the GPU instead.
+cuda = torch.cuda if DEVICE == "cuda" else gpu
+only = pytest.mark.skipif(DEVICE == "cuda", reason="needs the simulator's hazards or failures")
 
 
 @functools.cache
