@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,9 +29,25 @@ _STREAM_TESTS = (
     "parity/test_training.py::test_mixed_precision",
     "api/test_fully_shard.py::test_offload",
 )
+_VALUE_TESTS = (
+    "parity/test_products.py::test_a_gpu_multiplies_straight_into_the_dtype_of_the_reduction",
+    "parity/test_autograd.py::test_checkpointing_costs_no_extra_gather[wrapper-eager]",
+    "parity/test_jamming.py::test_draws_logs_and_collectives_keep_their_order",
+    "runtime/test_cuda_platform.py::test_a_pinned_input_may_be_refilled_at_once",
+)
 _TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000
-# Its shards, gradients and state take 12 GB.
-_HOSTED = "--workload 1b --layers 8 --sequential --fused --contenders fsdp2-offload fsdpc:11GB"
+_PEERS = "--contenders fsdp2 fsdp2-tuned fsdpc"
+_TIGHT = "--batch 1 --microbatches 8 --sequential --contenders fsdp2 expert"
+# The first link is as fast as NVLink among 8 H100s, and the second as one InfiniBand port.
+_FAST, _SLOW = (f"--fake-world 8 --link {rate}gbit" for rate in (2800, 400))
+_ON_ONE_GPU = {
+    "8b": f"--workload 8b --seq 4096 {_FAST} --sequential {_PEERS}",
+    # Its budget has no room for the whole weights or gradients.
+    "tight": f"--workload 8b {_SLOW} {_TIGHT} fsdpc:30GB --steps 3",
+    "1b": f"--workload 1b {_FAST} 400gbit {_PEERS} --steps 20",
+    # Its shards, gradients and state take 12 GB.
+    "offload": "--workload 1b --layers 8 --sequential --contenders fsdp2-offload fsdpc:11GB",
+}
 
 
 @dataclass(frozen=True)
@@ -43,51 +58,32 @@ class Stage:
 
 
 def stages_for(gpus: int, folder: Path) -> list[Stage]:
-    """The most valuable first. The tests' ranks use NCCL, and share GPUs if there are too few."""
+    """The tests' ranks use NCCL, and share GPUs if there are too few. One GPU races as a rank of
+    eight, on the link of `harness/paced_link.py`.
+    """
 
-    def tests(name: str, paths: Sequence[str], share: float) -> Stage:
-        named = " ".join(f"tests/{path}" for path in paths)
-        return Stage(name, f"-m pytest -v -rfEs -p no:cacheprovider {named}", share)
+    def race(name: str, arguments: str) -> Stage:
+        common = f"--fused --steps 5 --json {shlex.quote(str(folder / f'{name}.json'))}"
+        share = 2.5 if name == "tight" else 1.2
+        return Stage(f"the race `{name}`", f"-m benchmarks.race {common} {arguments}", share)
 
-    def race(name: str, arguments: str, file: str = "race.json", share: float = 3) -> Stage:
-        common = f"--contenders fsdp2 fsdpc --steps 5 --json {shlex.quote(str(folder / file))}"
-        return Stage(name, f"-m benchmarks.race {common} {arguments}", share)
-
-    model = "--workload 1b --layers 8 --sequential"
-    if gpus == 0:
-        races = [race("race on the CPU", "--workload tiny --link loopback")]
-    elif gpus == 1:
-        races = [
-            race("race as one of 8 ranks, with no transfers", f"{model} --fake-world 8"),
-            race("the host tier against FSDP2's offload", _HOSTED, "offload.json", 2),
-        ]
-    else:
-        races = [race(f"race on {gpus} GPUs, over NCCL", model)]
-    if gpus:
-        races.insert(1, race("race of the tight job", _tight(gpus), "tight.json"))
+    model, state = "--workload 1b --layers 8", 16 * _TIGHT_PARAMETERS // max(gpus, 1)
+    races = {
+        "1b": f"{model} --sequential {_PEERS}",
+        "tight": f"{model} --seq 512 {_TIGHT} fsdpc:{state + _TIGHT_ROOM}",
+    }
+    if gpus < 2:
+        races = _ON_ONE_GPU if gpus else {"tiny": f"--workload tiny --link loopback {_PEERS}"}
+    paths = *_KERNEL_TESTS, *_VALUE_TESTS, *_STREAM_TESTS, "runtime/cluster/test_nccl.py"
+    workers = max((os.cpu_count() or 1) // 3, 1)
+    tests = f"-m pytest -q -rfE -p no:cacheprovider -n {workers} --dist worksteal "
     launch = f"-m torch.distributed.run --standalone --nproc-per-node {gpus} " * (gpus > 1)
     transports = f"{launch}-m benchmarks.transports --workload {'8b' if gpus else 'tiny'}"
     return [
-        tests("the values of the GPU's kernels", _KERNEL_TESTS, 3),
-        races[0],
-        tests("streams under delays, the peak, bf16 and offload", _STREAM_TESTS, 2.5),
-        *races[1:],
-        tests("start-up and exit under NCCL", ["runtime/cluster/test_nccl.py"], 1),
-        Stage("coalesced against packed", transports, 0.4),
+        Stage("kernels, streams and NCCL", tests + " ".join(f"tests/{p}" for p in paths), 2.5),
+        *(race(*each) for each in races.items()),
+        Stage("coalesced against packed", transports, 0.2),
     ]
-
-
-def _tight(gpus: int) -> str:
-    """Eight microbatches, in a budget with no room for the whole weights or gradients.
-
-    One GPU has no link to its peers, so there the host's link stands in, through offload.
-    """
-    state = 0 if gpus == 1 else 16 * _TIGHT_PARAMETERS // gpus
-    where = "--offload --fused" * (gpus == 1)
-    return (
-        f"--workload 1b --layers 8 --batch 1 --seq 512 --microbatches 8 --sequential {where} "
-        f"--contenders fsdp2 expert fsdpc:{state + _TIGHT_ROOM}"
-    )
 
 
 def run_stage(stage: Stage, seconds: float, log: Path, device: str) -> str:

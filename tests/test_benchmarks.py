@@ -191,12 +191,12 @@ def test_the_gpu_check_reports_each_outcome(tmp_path) -> None:
 def test_the_gpu_checks_commands_are_valid(gpus: int, tmp_path) -> None:
     commands = [stage.arguments for stage in gpu_check.stages_for(gpus, tmp_path)]
     named = re.findall(r"(tests/\S+\.py)(?:::(\w+))?", " ".join(commands))
-    assert len(named) == 10
+    assert len(named) == 14
     for file, name in named:
         assert f"def {name}" in (gpu_check.ROOT / file).read_text()
     races = [each.split()[2:] for each in commands if "benchmarks.race" in each]
     devices = [options.cluster_of(options.parse(each), gpus).device for each in races]
-    assert devices == ["cuda"] * (3 if gpus == 1 else 2)
+    assert devices == ["cuda"] * (4 if gpus == 1 else 2)
 
 
 def train_beside_one_process(name: str, workload: Workload, microbatches: int) -> None:

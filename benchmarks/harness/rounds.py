@@ -110,7 +110,9 @@ def race(job: Job, link: Communicator, count: int, device: torch.device) -> list
 def race_with_meter(job: Job, link: Communicator, count: int, device: torch.device) -> list[Result]:
     """Run a single contender and record its peaks."""
     (name,) = job.contenders
-    return [metered_runner(name, job, link, count, device, job.warmup + 1, job.steps).result]
+    # A peer is steady after two steps. It takes more only so that its losses can be compared.
+    early = 2 if job.cluster.fake and not is_fsdpc(name) else job.warmup + 1
+    return [metered_runner(name, job, link, count, device, early, job.steps).result]
 
 
 def metered_runner(

@@ -92,6 +92,8 @@ def place(blocking: Schedule, budget: int, eager: bool, favour_reductions: bool)
         while started < len(gathers):
             late = clock[gap] + max(backlog, seconds) + queued[gap + 1] > latest[started]
             idle = eager and backlog < 2 * seconds and started - awaited < _MOST_AHEAD
+            # Where launches count, a run of them would hold up the next site's kernels.
+            idle = idle and not (problem.launch_seconds and started > first)
             wanted = slots[started] <= 2 * gap + 1 or late or idle
             if not (wanted and reserve(2 * gap + 1, load if favour_reductions else 0)):
                 break

@@ -26,6 +26,8 @@ def launched(traces=False):
     """
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     variables = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    if DEVICE == "cuda":  # ranks that share a GPU pose as hosts of their own
+        variables["LOCAL_RANK"] = str(torch.cuda.current_device())
     variables |= dict(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     with (
         mock.patch.dict(os.environ, variables if size != "1" else {}),

@@ -38,7 +38,8 @@ def test_it_matches_one_process_and_resumes_and_exports(ranks, tmp_path, build):
     assert found["wire"] <= {jobs.lora: 0.2, jobs.dpo: 3.0}.get(build, 2.0)
 
     again, _ = ranks(2).run(train, build, tmp_path / "b", resume=tmp_path / "a/checkpoint-3")
-    assert_same(again["weights"], found["weights"], 0)
+    # A GPU adds an embedding's rows in no fixed order.
+    assert_same(again["weights"], found["weights"], 1e-7 if DEVICE == "cuda" else 0)
     [loaded] = ranks(1).run(exported, tmp_path / "a/final", build is jobs.lora)
     assert_same(loaded, found["weights"], 0)
 

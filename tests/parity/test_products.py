@@ -273,7 +273,8 @@ def test_a_frequent_tokens_rows_are_not_rounded_away_in_16_bits():
 def reduce_in_fp32(kernels):
     """Returns the dtypes in which the layers' matrices reached their reductions."""
     policy = fsdpc.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    pair, dtypes = Pair(lambda: models.llama(2), kernels=kernels, mp_policy=policy), set()
+    pair = Pair(lambda: models.llama(2, intermediate_size=24), kernels=kernels, mp_policy=policy)
+    dtypes = set()
 
     def outgoing(accumulator, *args, real=Accumulator.outgoing):
         gradient = real(accumulator, *args)

@@ -48,8 +48,10 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
         size,
         rank,
     )
+    from fsdpc.runtime.comm.memory import headroom
     from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 
+    headroom.THREAD_BYTES *= not nccl  # for the small workspaces above
     running = contextlib.nullcontext
     if platform == "sim" and DEVICE == "cpu":
         from tests.support.sim import running
