@@ -33,6 +33,7 @@ _VALUE_TESTS = (
     "parity/test_products.py::test_a_gpu_multiplies_straight_into_the_dtype_of_the_reduction",
     "parity/test_autograd.py::test_checkpointing_costs_no_extra_gather[wrapper-eager]",
     "parity/test_jamming.py::test_draws_logs_and_collectives_keep_their_order",
+    "parity/test_jamming.py::test_a_gpu_undoes_a_cancelled_forwards_write_that_moved_no_version",
     "runtime/test_cuda_platform.py::test_a_pinned_input_may_be_refilled_at_once",
 )
 _TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000
@@ -64,7 +65,7 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
 
     def race(name: str, arguments: str) -> Stage:
         common = f"--fused --steps 5 --json {shlex.quote(str(folder / f'{name}.json'))}"
-        share = 2.5 if name == "tight" else 1.2
+        share = {"tight": 3, "8b": 1.8}.get(name, 1.1)
         return Stage(f"the race `{name}`", f"-m benchmarks.race {common} {arguments}", share)
 
     model, state = "--workload 1b --layers 8", 16 * _TIGHT_PARAMETERS // max(gpus, 1)

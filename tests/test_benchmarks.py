@@ -191,7 +191,7 @@ def test_the_gpu_check_reports_each_outcome(tmp_path) -> None:
 def test_the_gpu_checks_commands_are_valid(gpus: int, tmp_path) -> None:
     commands = [stage.arguments for stage in gpu_check.stages_for(gpus, tmp_path)]
     named = re.findall(r"(tests/\S+\.py)(?:::(\w+))?", " ".join(commands))
-    assert len(named) == 14
+    assert len(named) == 15
     for file, name in named:
         assert f"def {name}" in (gpu_check.ROOT / file).read_text()
     races = [each.split()[2:] for each in commands if "benchmarks.race" in each]

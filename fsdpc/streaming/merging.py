@@ -54,6 +54,8 @@ def merged(wrapper: nn.Module, whole: Callable[[Tensor], Tensor]) -> dict[str, T
 def _unloaded(module: Any) -> nn.Module:
     if _is_wrapper(module):
         merges = not module.disable_adapters
+        if not merges and "modules_to_save" in compat.child_table(module):
+            return _unloaded(module.original_module)  # before 0.22, PEFT gives the trained copy
         if not merges and getattr(module, "merged", False):
             module.unmerge()  # as its forward would
         if hasattr(type(module), "unload_and_optionally_merge_module"):

@@ -199,14 +199,14 @@ def test_forms_of_input_and_bad_input(ranks):
 
 
 def wire_for(counts):
-    pair = Pair(wide, small_sgd, kernels=None, passes=["-jam"])
+    pair = Pair(wide, small_sgd, kernels=None, passes=["-jam", "-gather-early"])
     step, wires = fsdpc.forward_backward(pair.model, loss_of), []
     accumulate(pair, step, (2, 2))
     for count in counts:
         with traffic() as seen:
             accumulate(pair, step, (count, count))
         wires.append(seen.wire(pair.model_state))
-        assert fsdpc.explain(pair.model).wire_bytes == seen.bytes, (count, seen.order)
+        assert fsdpc.explain(pair.model).wire_bytes == seen.bytes
     pair.check()
     return wires, str(fsdpc.explain(pair.model))
 

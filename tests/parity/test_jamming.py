@@ -23,6 +23,7 @@ from transformers import BatchEncoding
 import fsdpc
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.balance import deal
+from fsdpc.runtime.model.loop.snapshots import SharedState
 from tests.parity.test_products import deferring
 from tests.support import models, parallel
 from tests.support.jamming import always_jam, slow_link
@@ -377,6 +378,19 @@ def end_in_other_ways(loss):
 @pytest.mark.parametrize("loss", [ends_early_late, with_a_penalty, twice_on_one_rank])
 def test_the_models_return_need_not_be_the_last_of_a_forward(ranks, loss):
     ranks(2).run(end_in_other_ways, loss)
+
+
+def end_early_on_a_gpu():
+    def mark(state, tensor, real=SharedState._mark):
+        """The simulator's tensors are on the CPU, where their values would be compared."""
+        return real(state, tensor) if state.by_value else (tensor._version, None)
+
+    with mock.patch.object(SharedState, "_mark", mark):
+        end_in_other_ways(ends_early_late)
+
+
+def test_a_gpu_undoes_a_cancelled_forwards_write_that_moved_no_version(ranks):
+    ranks(2, "sim").run(end_early_on_a_gpu)
 
 
 def attend_both_ways(start):

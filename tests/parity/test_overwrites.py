@@ -10,6 +10,7 @@ from torch import nn
 
 from tests.support import models
 from tests.support.oracle import Pair, shard, whole
+from tests.support.ranks import DEVICE
 
 LOST = "changed the parameter"
 
@@ -87,6 +88,10 @@ def halve_input(rows, through_data, budget):
     Pair(lambda: (Shares(Conditioned), loss), memory_budget=budget).train(steps=5)
 
 
+asserts_on_the_device = pytest.mark.skipif(DEVICE == "cuda", reason="that would end the process")
+
+
+@asserts_on_the_device
 @pytest.mark.parametrize("budget", ["auto", "min"])
 @pytest.mark.parametrize("rows, through_data", [(8, True), (1024, True), (1024, False)])
 def test_a_shared_input_changes_between_layers(ranks, rows, through_data, budget):
@@ -98,6 +103,7 @@ def halve_input_unseen():
         halve_input(1024, True, "min")
 
 
+@asserts_on_the_device
 def test_a_device_asserts_that_a_shared_input_stays(ranks):
     ranks(2, "sim").run(halve_input_unseen)
 
@@ -194,7 +200,7 @@ def write_to_an_early_alias(kind):
     held = []
 
     def compile(model):
-        held.extend([EARLY_ALIASES[kind](model), model.head.bias.data])
+        held.extend([EARLY_ALIASES[kind](model.to(DEVICE)), model.head.bias.data])
         return shard(model)
 
     pair = Pair(models.mlp, compile=compile).train()
@@ -208,6 +214,8 @@ def write_to_an_early_alias(kind):
 
 @pytest.mark.parametrize("kind", EARLY_ALIASES)
 def test_a_write_to_an_alias_from_before_sharding_raises(ranks, kind):
+    if kind == "array" and DEVICE == "cuda":
+        pytest.skip("numpy shares no memory with a GPU")
     ranks(2).run(write_to_an_early_alias, kind)
 
 
@@ -251,5 +259,6 @@ def overwrite_an_activation(rows):
             loss.backward()
 
 
+@asserts_on_the_device
 def test_a_write_to_an_input_that_only_compiled_code_saves_raises(ranks):
     ranks(2).run(overwrite_an_activation, 3)

@@ -198,6 +198,8 @@ class Group:
             # Only now, since the script's own `finally` blocks may have undone some of it.
             if member.undo is not None:
                 changes = self.state.changes(member.undo, self.state.look())
+                if not self.state.by_value:  # BatchNorm's kernel, for one, moves no version
+                    changes += [k for k in member.undo if k.kind == TENSOR and k not in changes]
                 self.state.put(member.undo, [k for k in changes if k.kind not in (RANDOM, FIXED)])
         except BaseException as error:
             self._fail(member, error)
