@@ -38,16 +38,17 @@ _VALUE_TESTS = (
 )
 _TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000
 _PEERS = "--contenders fsdp2 fsdp2-tuned fsdpc"
-_TIGHT = "--batch 1 --microbatches 8 --sequential --contenders fsdp2 expert"
+_TIGHT = "--batch 1 --microbatches 8 --sequential --contenders"
 # The first link is as fast as NVLink among 8 H100s, and the second as one InfiniBand port.
 _FAST, _SLOW = (f"--fake-world 8 --link {rate}gbit" for rate in (2800, 400))
 _ON_ONE_GPU = {
     "8b": f"--workload 8b --seq 4096 {_FAST} --sequential {_PEERS}",
-    # Its budget has no room for the whole weights or gradients.
-    "tight": f"--workload 8b {_SLOW} {_TIGHT} fsdpc:30GB --steps 3",
     "1b": f"--workload 1b {_FAST} 400gbit {_PEERS} --steps 20",
     # Its shards, gradients and state take 12 GB.
     "offload": "--workload 1b --layers 8 --sequential --contenders fsdp2-offload fsdpc:11GB",
+    # Its budget has no room for the whole weights or gradients. It takes over 3 minutes, so it
+    # comes last, and has all the time that is left.
+    "tight": f"--workload 8b {_SLOW} {_TIGHT} fsdpc:30GB expert fsdp2 --steps 3",
 }
 
 
@@ -65,13 +66,13 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
 
     def race(name: str, arguments: str) -> Stage:
         common = f"--fused --steps 5 --json {shlex.quote(str(folder / f'{name}.json'))}"
-        share = {"tight": 3, "8b": 1.8}.get(name, 1.1)
+        share = {"tight": 3, "8b": 2}.get(name, 1.3)
         return Stage(f"the race `{name}`", f"-m benchmarks.race {common} {arguments}", share)
 
     model, state = "--workload 1b --layers 8", 16 * _TIGHT_PARAMETERS // max(gpus, 1)
     races = {
         "1b": f"{model} --sequential {_PEERS}",
-        "tight": f"{model} --seq 512 {_TIGHT} fsdpc:{state + _TIGHT_ROOM}",
+        "tight": f"{model} --seq 512 {_TIGHT} fsdpc:{state + _TIGHT_ROOM} expert fsdp2",
     }
     if gpus < 2:
         races = _ON_ONE_GPU if gpus else {"tiny": f"--workload tiny --link loopback {_PEERS}"}
@@ -82,8 +83,8 @@ def stages_for(gpus: int, folder: Path) -> list[Stage]:
     transports = f"{launch}-m benchmarks.transports --workload {'8b' if gpus else 'tiny'}"
     return [
         Stage("kernels, streams and NCCL", tests + " ".join(f"tests/{p}" for p in paths), 2.5),
+        Stage("coalesced against packed", transports, 0.5),
         *(race(*each) for each in races.items()),
-        Stage("coalesced against packed", transports, 0.2),
     ]
 
 
@@ -131,7 +132,7 @@ def check(stages: list[Stage], folder: Path, seconds: float, gpus: int) -> bool:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check"), metavar="FOLDER")
-    parser.add_argument("--minutes", type=float, default=9.5, help="for all stages together")
+    parser.add_argument("--minutes", type=float, default=12, help="for all stages together")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU")
     args = parser.parse_args(argv)
     gpus = 0 if args.rehearse else torch.cuda.device_count()

@@ -63,7 +63,9 @@ def _time_in_sequence(launcher: Launcher, job: Job) -> list[Result]:
     for each, count in job.races():
         race: list[Result] = []
         for name in job.contenders:
-            race += launcher.run(job.alone(name, each, count))
+            race += (own := launcher.run(job.alone(name, each, count)))
+            for result in own:  # at once, in case the race is cut short
+                say(f"  {name}: best step {min(result.seconds):.4f} s, {result.peak or 'no peak'}")
         peaks = {r.contender: r.forecast.peak_bytes for r in race if r.forecast}
         if {"fsdpc-min", "fsdpc"} <= peaks.keys():
             for name in sweep_names(peaks["fsdpc-min"], peaks["fsdpc"], job.sweep):

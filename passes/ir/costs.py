@@ -1,6 +1,11 @@
 """The cost model: what the module says about the device, the links and each site.
 
 All of it is data in the IR, so a plan can be made for a machine that is not there.
+
+Note [Launches]
+A GPU hides a collective, but the host must still launch it. Where the layers are short, the host is
+barely ahead of the GPU, and each launch delays the kernels behind it. Launches then count in a
+plan's cost, so weights are kept wherever they fit. Where the layers are long, launches are free.
 """
 
 from collections.abc import Callable, Collection
@@ -24,6 +29,8 @@ from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
 
 _COPY_SHARE = 0.02  # of a hidden copy's time, which compute is assumed to lose
+# A site that takes so many launches' time lets the host run ahead. An H200 still waited at 18.
+_LAUNCHES_HIDDEN = 30
 
 
 class Sizes(NamedTuple):
@@ -180,7 +187,13 @@ class Costs(Record, Link):
     def offload_seconds(self, op: ForwardOp) -> float:
         """The copy out runs beside the forward, and the copy back beside a longer backward."""
         copy = self.at_size(op.input_bytes) * self.copy_seconds_per_byte
-        return max(copy - self.at_size(op.seconds), 0.0) + _COPY_SHARE * copy
+        forward = self.at_size(op.seconds)
+        launches = 2 * self.launch_cost(1.5 * forward)  # the mean of a forward and its backward
+        return max(copy - forward, 0.0) + _COPY_SHARE * copy + launches
+
+    def launch_cost(self, site_seconds: float) -> float:
+        """What compute loses to one launch, among sites of this length. See Note [Launches]."""
+        return self.launch_seconds * (site_seconds < _LAUNCHES_HIDDEN * self.launch_seconds)
 
     def host_bytes(self, step: Step) -> int:
         offloaded = sum(map(self.offloaded_by, step.find(ForwardOp, step.body)))

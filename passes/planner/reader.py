@@ -1,10 +1,4 @@
-"""Reads a step's module into the plain data that the search works on.
-
-Note [Launches]
-A GPU hides a collective, but the host must still launch it. Where the layers are short, the host is
-barely ahead of the GPU, and each launch delays the kernels behind it. Launches then count in a
-plan's cost, so weights are kept wherever they fit. Where the layers are long, launches are free.
-"""
+"""Reads a step's module into the plain data that the search works on."""
 
 from collections.abc import Sequence
 
@@ -25,8 +19,6 @@ from fsdpc.passes.ir.step import Step
 from fsdpc.passes.planner.problem import Bucket, Level, Problem, Site
 
 _KEEP_ALL = (Level(0, 0.0),)
-# A site that takes so many launches' time lets the host run ahead. An H200 still waited at 18.
-_LAUNCHES_HIDDEN = 30
 
 
 def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem, list[Value]]:
@@ -71,9 +63,6 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
     unchanged, buffers = resident_bytes(step), costs.lasting_buffers(shards, sent)
     lasting = sum(costs.resident.values()) + unchanged
     stepping = lasting + sum(each.shard_gradient for each in buckets) + costs.stepping
-    is_ahead = sum(each.seconds for each in sites) > (
-        _LAUNCHES_HIDDEN * costs.launch_seconds * len(sites)
-    )
     return Problem(
         buckets,
         sites,
@@ -84,7 +73,7 @@ def problem_of(step: Step, costs: Costs, sharded: bool = False) -> tuple[Problem
         holding=costs.holding,
         copies=len(step.segments()),
         lost_seconds_per_byte=lost,
-        launch_seconds=0.0 if is_ahead else costs.launch_seconds,
+        launch_seconds=costs.launch_cost(sum(each.seconds for each in sites) / max(len(sites), 1)),
         other_calls=costs.other_calls,
         unchanged=unchanged,
     ), shards

@@ -76,7 +76,7 @@ def measured(budget, microbatches, rows=(64,) * 5, kernels="eager", optimizer=No
 
 
 def least_budget(microbatches):
-    with pytest.raises(MemoryBudgetError, match="largest parts are: .*optimizer st") as info:
+    with pytest.raises(MemoryBudgetError, match="largest parts are: .*shards") as info:
         measured("1KiB", microbatches)
     return int(re.search(r"least that would do is (\d+) bytes", str(info.value))[1])
 
@@ -85,8 +85,9 @@ def least_budget(microbatches):
 @pytest.mark.parametrize("microbatches", [0, 3])
 def test_budgets_hold_and_the_forecast_is_close(ranks, microbatches):
     pool = ranks(2)
-    least = max(pool.run(least_budget, microbatches))
+    # First, because on a GPU a jammed job leaves its threads' workspaces behind.
     most = pool.run(measured, "auto", microbatches)[0][1]
+    least = max(pool.run(least_budget, microbatches))
     for budget in (least, (least + most) // 2):
         for peak, forecast in pool.run(measured, budget, microbatches):
             assert peak <= budget and forecast <= budget
