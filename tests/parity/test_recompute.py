@@ -221,7 +221,9 @@ def test_inductors_dropout_is_replayed(ranks):
 
 
 def accumulate():
-    pair = pair_of("attention", **at_levels(3, 0, 1))
+    options = at_levels(3, 0, 1)
+    options["passes"].append("-jam")  # on a busy machine the link is slow enough for it
+    pair = pair_of("attention", **options)
     step = fsdpc.forward_backward(pair.model, models.square_loss)
 
     def body(model, seed):
