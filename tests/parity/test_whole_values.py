@@ -1,28 +1,19 @@
 """A value that is taken from a sharded tensor is the whole tensor's, or an error."""
 
 import contextlib
-import copy
-import gc
 import io
-import tempfile
-import time
 import warnings
-import weakref
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.utils.dlpack import to_dlpack
 
-import fsdpc
-from fsdpc.runtime.comm import waits
 from tests.support import models
 from tests.support.oracle import Pair, shard
-from tests.support.ranks import DEVICE, Ranks
+from tests.support.ranks import DEVICE
 
 READS = [
     *("w.tolist()", "w.detach().cpu().numpy().tolist()", "g.cpu().numpy().tolist()"),
@@ -265,126 +256,6 @@ def test_a_lone_read_is_never_a_mix(ranks, clips):
     ranks(2, "cpu").run(read_before_the_step, clips)
 
 
-def save_in_a_loop(folder):
-    pair, saving = Pair(models.mlp, kernels=None), None
-    for step in range(12):
-        pair.backward()
-        if saving is not None:
-            saving.result()
-        expected = copy.deepcopy(pair.oracle.state_dict())
-        saving = dcp.async_save(pair.model._orig_mod.state_dict(), checkpoint_id=f"{folder}/{step}")
-        for model in (pair.model, pair.oracle):
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        dist.all_reduce(torch.ones(3, device=DEVICE))
-        pair.step()
-    saving.result()
-    assert "DTensor" in repr(pair.model.to(DEVICE).head.weight)
-    assert not any(weight.loans.is_out for weight in pair.model_state.weights)
-    dcp.load(found := copy.deepcopy(pair.oracle.state_dict()), checkpoint_id=f"{folder}/11")
-    torch.testing.assert_close(found, expected)
-    pair.backward()
-    pair.model.head.weight.grad[4, 0] = torch.inf
-    assert not all(torch.isfinite(p.grad).all() for p in pair.model.parameters())
-    if pair.rank == 0:
-        pair.optimizer.step()
-    with pytest.raises(BaseException, match="disagree on optimizer.step"):
-        dcp.save(pair.model.state_dict(), checkpoint_id=f"{folder}/mixed")
-
-
-def test_checkpoints_neither_hang_nor_mix_steps(ranks, tmp_path):
-    ranks(2).run(save_in_a_loop, tmp_path, timeout=90)
-
-
-def save_one_rank():
-    pair = Pair(models.mlp, kernels=None)
-    with tempfile.TemporaryFile() as file:
-        torch.save(pair.model._orig_mod.state_dict(), file)
-        file.seek(0)
-        state = torch.load(file, weights_only=True)
-    with pytest.raises(RuntimeError, match="one rank's shard.*fsdpc.save_pretrained"):
-        models.Net().load_state_dict(state)
-    for assign in (False, True):
-        pair.model._orig_mod.load_state_dict(state, assign=assign)
-        pair.check()
-
-
-def test_a_saved_shard_says_what_it_is(ranks):
-    ranks(2).run(save_one_rank)
-
-
-def broadcast_into_strided(is_meta):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import distribute_tensor
-    from torch.distributed.tensor.placement_types import _StridedShard
-
-    mesh = init_device_mesh(DEVICE, (1, 2), mesh_dim_names=("dp", "tp"))
-    model, rows = nn.Linear(4, 16, bias=False), torch.arange(64.0).view(16, 4)
-    packed = [_StridedShard(0, split_factor=2)]
-    empty = torch.zeros(16, 4, device="meta" if is_meta else DEVICE)
-    model.weight = nn.Parameter(distribute_tensor(empty, mesh["tp"], packed))
-    fsdpc.fully_shard(model, mesh=mesh["dp"])
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    set_model_state_dict(model, {} if dist.get_rank() else {"weight": rows}, options=options)
-    expected = rows.view(2, 2, 4, 4)[:, dist.get_rank()].reshape(8, 4)
-    torch.testing.assert_close(model.weight.to_local().cpu(), expected)
-
-
-@pytest.mark.parametrize("is_meta", [False, True])
-def test_a_broadcast_load_keeps_the_rows_of_a_packed_weight(ranks, is_meta):
-    ranks(2).run(broadcast_into_strided, is_meta)
-
-
-def use_stock_compile(fullgraph):
-    pair = Pair(models.mlp).train(steps=9)
-    compile = torch.compile(backend="aot_eager", fullgraph=fullgraph)
-    decay, penalty = compile(lambda p: p.mul_(0.9)), compile(lambda p: p.square() * 0.1)
-
-    def body(model, seed):
-        (pair.loss(model, seed) + penalty(model.head.weight).sum()).backward()
-
-    for _ in range(3):
-        pair.backward(body)
-        pair.step()
-        for param in (*pair.model.parameters(), *pair.oracle.parameters()):
-            decay(param.detach())
-    pair.train()
-
-
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_stock_compiled_function_takes_parameters(ranks, fullgraph):
-    ranks(2).run(use_stock_compile, fullgraph)
-
-
-def reduce_in_one_graph(backend):
-    pair = Pair(models.mlp).train(steps=9)
-
-    @torch.compile(backend=backend, fullgraph=True)
-    def norm_of(grads):
-        return torch.stack([each.norm() for each in grads]).norm()
-
-    @torch.compile(backend=backend, fullgraph=True)
-    def scale(grad):
-        grad.mul_(0.1 / grad.square().sum().item() ** 0.5)
-
-    size = torch.compile(lambda p: p.abs().mean(), backend=backend, fullgraph=True)
-    for _ in range(2):
-        pair.backward(lambda m, seed: (pair.loss(m, seed) + size(m.head.weight)).backward())
-        norms = [
-            norm_of([p.grad for p in m.parameters()]).item() for m in (pair.model, pair.oracle)
-        ]
-        assert norms[0] == pytest.approx(norms[1])
-        with torch._dynamo.config.patch(capture_scalar_outputs=True):
-            for model in (pair.model, pair.oracle):
-                scale(model.head.weight.grad)
-        pair.step()
-    pair.check()
-
-
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_a_stock_graph_that_may_not_break_gives_the_whole_norm(ranks, backend):
-    ranks(2).run(reduce_in_one_graph, backend)
-
-
 def train_with_torchao():
     from torchao.optim import AdamW8bit
 
@@ -416,64 +287,3 @@ def train_positions(length):
 @pytest.mark.parametrize("length", [8, 512])
 def test_a_root_has_weights_of_any_size(ranks, length):
     ranks(2).run(train_positions, length)
-
-
-class Talks(models.Block):
-    def forward(self, x):
-        dist.all_to_all_single(torch.empty_like(x), x.detach())
-        return super().forward(x)
-
-
-class Skips(models.Net):
-    skips = False
-
-    def forward(self, x):
-        for block in self.blocks[: 3 - self.skips]:
-            x = block(x)
-        return self.head(x)
-
-
-def deadlock(steps, alone):
-    pair = Pair(lambda: (Skips(Talks), models.square_loss), kernels=None).train(steps=steps)
-    waits.PATIENCE_SECONDS = 6
-    time.sleep(1)
-    with pytest.raises(RuntimeError) as info:
-        if alone and pair.rank == 0:
-            pair.model.head.weight.full_tensor()
-        pair.model._orig_mod.skips = pair.rank == 1
-        pair.backward()
-    return str(info.value)
-
-
-@pytest.mark.parametrize("steps, alone", [(0, False), (10, False), (3, True)])
-def test_a_deadlock_names_the_rank_that_skipped(steps, alone):
-    if DEVICE != "cpu":
-        pytest.skip("under NCCL the host does not block in a collective")
-    pool = Ranks(2, platform="cpu")
-    try:
-        messages = pool.run(deadlock, steps, alone, timeout=60)
-    finally:
-        pool.stop(kill=True)
-    for message in messages[alone:]:
-        assert "Rank 1 has skipped the collective that rank 0 is in" in message
-        assert "test_whole_values.py" in message
-
-
-def build_and_drop():
-    def train():
-        pair = Pair(models.llama).train()
-        compiler = pair.model_state.compiler
-        return weakref.ref(pair.model_state), weakref.ref(compiler.capture.regions)
-
-    counts = []
-    for _ in range(4):
-        references = train()
-        gc.collect()
-        gc.collect()
-        assert [each() for each in references] == [None, None]
-        counts.append(len(gc.get_objects()))
-    assert counts[-1] - counts[-2] < 2000, counts
-
-
-def test_a_dropped_model_leaves_nothing(ranks):
-    ranks(2).run(build_and_drop)

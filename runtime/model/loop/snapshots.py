@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
-import pickle
 import random
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, starmap
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.loop.generators import Generators
 from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
 from fsdpc.runtime.model.loop.settings import NAMES, SETTINGS
 from fsdpc.runtime.params.weight import Weight, Writes
@@ -24,7 +23,6 @@ ITEM, SEQUENCE, TENSOR, RANDOM, FIXED = "item", "sequence", "tensor", "random", 
 INPUT = "input"  # a microbatch's small tensor, which is compared by its version alone
 _LOG = "log"  # the item of a FIXED key for a long container that only the loss function holds
 _MOST_COPIED_BYTES = 1 << 16
-_MT19937_BYTES = 4 * 625  # its words, and the position among them
 
 
 class Key(NamedTuple):
@@ -84,7 +82,7 @@ class SharedState:
         if device.type == "cuda":
             defaults.append(torch.cuda.default_generators[device.index])
         self.objects |= reach.generators | {id(each): (each, "") for each in defaults}
-        self.generators = [*defaults, *(each for each, _ in reach.generators.values())]
+        self.generators = Generators([*defaults, *(each for each, _ in reach.generators.values())])
         tensors = [each for each, _ in self.objects.values() if isinstance(each, Tensor)]
         self.small = [each for each, _ in reach.tensors.values() if _is_small(each)]
         copied = set(map(id, (*self.small, *self.inputs)))
@@ -93,7 +91,6 @@ class SharedState:
         self.sequences = [each for each, _ in reach.sequences.values()]
         reach.attributes |= {(id(SETTINGS), name): (SETTINGS, name) for name in NAMES}
         self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
-        self.numpy_state: tuple[bytes | None, Any] = None, None
         self.marks, self.snapshot = self._marks(), self._take()
 
     def _marks(self) -> tuple[list[Any], list[Any], list[Any]]:
@@ -101,20 +98,7 @@ class SharedState:
         objects = [*chain.from_iterable(self.sequences), *starmap(read, self.attributes)]
         values = [*map(self._mark, self.small), *self._fixed().values()]
         values += map(compat.version, self.inputs)
-        return self.tables.values(), objects, values + list(map(self._random_mark, self.generators))
-
-    def _random_mark(self, generator: Any) -> Any:
-        """numpy copies its state word by word, so its memory is compared first. A draw that leaves
-        that as it is takes the normal number which an earlier draw has cached.
-        """
-        if generator is not numpy.random:
-            return _random_state(generator)
-        bits, (known, state) = numpy.random.get_bit_generator(), self.numpy_state
-        is_usual = type(bits) is numpy.random.MT19937
-        raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else None
-        if raw is None or raw != known or state[3]:
-            self.numpy_state = raw, _random_state(generator)
-        return self.numpy_state[1]
+        return self.tables.values(), objects, values + self.generators.states()
 
     def _mark(self, tensor: Tensor) -> Any:
         if not (self.by_value or tensor.is_cpu):
@@ -147,7 +131,8 @@ class SharedState:
         found |= {
             Key(INPUT, id(t)): ((compat.version(t),), t.detach().clone()) for t in self.inputs
         }
-        return found | {Key(RANDOM, id(each)): _random_state(each) for each in self.generators}
+        states = zip(self.generators.watched, self.generators.states(), strict=True)
+        return found | {Key(RANDOM, id(each)): state for each, state in states}
 
     def look(self, anew: bool = False) -> Snapshot:
         old, self.marks = self.marks, self._marks()
@@ -175,9 +160,8 @@ class SharedState:
                 owner.data.copy_(value[1])
                 compat.set_version(owner, value[0][0])
             elif key.kind == RANDOM:
-                _set_random_state(owner, value)
+                self.generators.restore(owner, value)
         if keys:
-            self.numpy_state = None, None
             self.marks = self._marks()
             self.snapshot = self.snapshot | {key: snapshot.get(key, ABSENT) for key in keys}
 
@@ -205,27 +189,3 @@ def _is_same(kind: str, old: Any, new: Any) -> bool:
     if kind == SEQUENCE:
         return _are_identical(old, new)
     return old[0] == new[0] if kind in (TENSOR, INPUT) else old == new
-
-
-def _random_state(generator: Any) -> Any:
-    """A value that can be compared, and that `_set_random_state` takes."""
-    if isinstance(generator, torch.Generator):
-        with compat.no_dispatch_at_all():
-            return compat.host_bytes(generator.get_state())
-    if isinstance(generator, numpy.random.Generator):
-        return pickle.dumps(generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    kind, words, *rest = generator.get_state()
-    return kind, words.tobytes(), *rest
-
-
-def _set_random_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = pickle.loads(state)
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state((state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:]))
