@@ -104,7 +104,7 @@ class WeightGradients:
         would hold. `node` is the autograd node that has just run this graph.
         """
         profiler.computed(self.work, "")
-        if len(edges := node.next_functions) != self.inputs:
+        if len(edges := node.next_functions) != self.inputs or compat.backward_is_selective():
             return
         taken = {e[1]: each for each in self.found if (e := weight_at(edges, each.product.edge))}
         profiler.site.lookups += [weight.id for weight, each in taken.items() if each.product.rows]

@@ -34,7 +34,7 @@ def import_step(
     If the script `repeats` the call between two updates, a trained weight may be resident too.
     The products of the `widened` weights are made in the reduce dtype; see Note [Products].
     """
-    made_wide = {each for site in trace.sites for each in _products(site) if each in widened}
+    made_wide = {each for site in trace.sites for each in site.product_shares if each in widened}
     extra = {each: _widening(weights[each]) for each in made_wide}
     weights = {**weights, **{each: _widen(weights[each]) for each in made_wide if extra[each]}}
     step = Step.parse()
@@ -60,7 +60,9 @@ def import_step(
     for site in trace.sites:
         earlier = 0 if site.kind == BACKWARD else left_over
         live = site.live if site.peak else live  # no rank has measured this site yet
-        peak = max(site.peak, live) + earlier + sum(extra.get(each, 0) for each in _products(site))
+        peak = (
+            max(site.peak, live) + earlier + sum(extra.get(each, 0) for each in site.product_shares)
+        )
         new = (weights[each].get("gradient_bytes", weights[each]["bytes"]) for each in site.writes)
         gradients = min(sum(new), peak)
         attrs: dict[str, Any] = {
@@ -75,7 +77,7 @@ def import_step(
         if (products := site.products).shares:
             attrs["operand_bytes"] = _linear(products.operand_bytes, 0, elements)
             attrs["operand_seconds"] = f"{products.operand_share * site.seconds / elements:.4g}*N"
-        for number, share in _products(site).items():
+        for number, share in site.product_shares.items():
             declarations[number].set(product_seconds=f"{share * site.seconds / elements:.4g}*N")
         for number in site.lookups:
             declarations[number].set(adds_rows=True)
@@ -93,12 +95,6 @@ def import_step(
     step.commit()
     step.add_update()
     return step
-
-
-def _products(site: Site) -> dict[int, float]:
-    """The weights whose gradient is a product in this site, with their shares of its time."""
-    shares = zip(sorted(site.writes), site.products.shares, strict=False)
-    return {number: share for number, share in shares if share}
 
 
 def _widening(attrs: Mapping[str, Any]) -> int:

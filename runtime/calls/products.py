@@ -104,7 +104,8 @@ class Products:
         cursor = iteration.cursor
         deferred = cursor.machine.program.deferred if cursor and not cursor.finished else ()
         defers = (unit_call.label, weight) in deferred and not product.rows
-        widens = weight.gradient.widens and left.itemsize == 2 and not product.rows
+        is_narrow = min(left.itemsize, product.dtype.itemsize) == 2
+        widens = weight.gradient.widens and is_narrow and not product.rows
         if weight.gradient.local is None and not (defers or widens):
             return False
         with compat.no_torch_function():

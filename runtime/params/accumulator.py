@@ -77,7 +77,7 @@ class Accumulator:
         if self.local is None and is_mixed and self.widens:
             self.local = torch.mm(left, right, out_dtype=self.dtype)
         elif self.local is None:
-            product = torch.mm(left, right)
+            product, dtype = torch.mm(left, right), self.dtype if self.widens else dtype
             self.local = product if product.dtype == dtype else product.to(dtype)
         elif left.dtype == self.dtype:
             self.local = self._sum().addmm_(left, right)
@@ -108,6 +108,7 @@ class Accumulator:
         """The local gradient as a reduction takes it, or zeros of `dtype` if there is none."""
         self.run_deferred()
         if (gradient := self.local) is None:
+            dtype = self.dtype if self.widens else dtype  # the plan may have no room for a cast
             gradient = torch.zeros(self.layout.shape, dtype=dtype, device=device)
         return self.layout.gradient_rows(gradient)
 

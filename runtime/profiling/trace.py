@@ -101,13 +101,20 @@ class Site:
     input_bytes: int = 0  # that the host could take; see Note [Parked inputs]
     tiles: Tiles = Tiles()
 
+    @property
+    def product_shares(self) -> dict[int, float]:
+        """The weights whose gradient is a product in this site, with their shares of its time."""
+        shares = zip(sorted(self.writes), self.products.shares, strict=False)
+        return {number: share for number, share in shares if share}
+
     def join(self, other: Site) -> Site:
-        complete = (each for each in (self, other) if each.writes >= self.writes | other.writes)
+        writes, mine, theirs = self.writes | other.writes, self.product_shares, other.product_shares
+        shares = [max(mine.get(each, 0.0), theirs.get(each, 0.0)) for each in sorted(writes)]
         return Site(
             self.kind,
             self.label,
             self.reads | other.reads,
-            self.writes | other.writes,
+            writes,
             max(self.seconds, other.seconds),
             max(self.peak, other.peak),
             max(self.live, other.live),
@@ -117,7 +124,7 @@ class Site:
             list(map(max, zip_longest(self.shares, other.shares, fillvalue=0.0))),
             max(self.obstacle, other.obstacle),
             Deferrable(
-                max((each.products.shares for each in complete), default=()),
+                tuple(shares) if mine or theirs else (),
                 max(self.products.operand_share, other.products.operand_share),
                 max(self.products.operand_bytes, other.products.operand_bytes),
             ),

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import BatchEncoding
 
 import fsdpc
+from fsdpc.runtime import compat
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.model.loop.balance import deal
 from fsdpc.runtime.model.loop.snapshots import SharedState
@@ -346,6 +347,8 @@ class EndsEarly(models.Net):
     def __init__(self, *args):
         super().__init__(*args)
         self.norm = nn.BatchNorm1d(64, affine=False)
+        with torch.inference_mode():  # as a cache that an evaluation has rebuilt
+            self.cache = torch.ones(2, device=DEVICE)
 
     def forward(self, x, is_short=False):
         if not is_short:
@@ -383,7 +386,7 @@ def test_the_models_return_need_not_be_the_last_of_a_forward(ranks, loss):
 def end_early_on_a_gpu():
     def mark(state, tensor, real=SharedState._mark):
         """The simulator's tensors are on the CPU, where their values would be compared."""
-        return real(state, tensor) if state.by_value else (tensor._version, None)
+        return real(state, tensor) if state.by_value else (compat.version(tensor), None)
 
     with mock.patch.object(SharedState, "_mark", mark):
         end_in_other_ways(ends_early_late)

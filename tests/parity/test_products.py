@@ -12,6 +12,7 @@ import fsdpc
 from fsdpc.passes.transforms import defer_products
 from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 from fsdpc.runtime.params.accumulator import Accumulator, add_rows
+from fsdpc.runtime.profiling.trace import Deferrable, Site
 from tests.support import models
 from tests.support.oracle import Pair, shard, traffic, whole
 from tests.support.ranks import DEVICE
@@ -296,3 +297,9 @@ def reduce_in_fp32(kernels):
 def test_a_gpu_multiplies_straight_into_the_dtype_of_the_reduction(ranks, kernels):
     expected = torch.float32 if DEVICE == "cuda" else torch.bfloat16
     assert ranks(2).run(reduce_in_fp32, kernels) == [{expected}] * 2
+
+
+def test_ranks_that_used_different_weights_keep_all_their_products():
+    one = Site("backward", "experts", writes={1, 2}, products=Deferrable((0.2, 0.0)))
+    other = Site("backward", "experts", writes={2, 3}, products=Deferrable((0.0, 0.3)))
+    assert one.join(other).product_shares == {1: 0.2, 3: 0.3}

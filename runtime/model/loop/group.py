@@ -159,7 +159,7 @@ class Group:
             try:
                 own.baton.acquire()
                 return
-            except KeyboardInterrupt as error:  # only the caller gets one, and a member is running
+            except BaseException as error:  # a signal's, to the caller, while a member is running
                 self._fail(own, error)
 
     def _hand_over(self, own: _Member, due: _Member) -> None:
@@ -194,19 +194,26 @@ class Group:
             member.is_done = True
         except _Cancelled:
             member.is_done = any(number < member.number for number in self.errors)
-            iteration.calls.end_unplanned(check=False)
-            # Only now, since the script's own `finally` blocks may have undone some of it.
-            if member.undo is not None:
-                changes = self.state.changes(member.undo, self.state.look())
-                if not self.state.by_value:  # BatchNorm's kernel, for one, moves no version
-                    changes += [k for k in member.undo if k.kind == TENSOR and k not in changes]
-                self.state.put(member.undo, [k for k in changes if k.kind not in (RANDOM, FIXED)])
+            self._undo(member)
         except BaseException as error:
             self._fail(member, error)
             member.is_done = True
         member.is_running = member.is_cancelled = False
         member.wants = member.sees = member.undo = None
         self._hand_over(member, self.caller)
+
+    def _undo(self, member: _Member) -> None:
+        """Runs once the member has unwound, since the script's `finally` blocks may undo some."""
+        try:
+            self.iteration.calls.end_unplanned(check=False)
+            if member.undo is not None:
+                changes = self.state.changes(member.undo, self.state.look())
+                if not self.state.by_value:  # BatchNorm's kernel, for one, moves no version
+                    changes += [k for k in member.undo if k.kind == TENSOR and k not in changes]
+                self.state.put(member.undo, [k for k in changes if k.kind not in (RANDOM, FIXED)])
+        except BaseException as error:  # the thread must live to pass the baton on
+            self._fail(member, error)
+            member.is_done = True
 
     def _fail(self, member: _Member, error: BaseException) -> None:
         """Lower members go on, since in the written order their errors would have come first."""

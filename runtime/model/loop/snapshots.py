@@ -156,6 +156,9 @@ class SharedState:
             elif key.kind == SEQUENCE:
                 owner.clear()
                 (owner.update if isinstance(owner, set) else owner.extend)(value)
+            elif key.kind in (TENSOR, INPUT) and owner.is_inference():  # it has no version
+                with torch.inference_mode():
+                    owner.copy_(value[1])
             elif key.kind in (TENSOR, INPUT):
                 owner.data.copy_(value[1])
                 compat.set_version(owner, value[0][0])
