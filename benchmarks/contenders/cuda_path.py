@@ -27,7 +27,7 @@ class _Event:
     def __init__(self, enable_timing: bool = False) -> None:
         self.seconds = 0.0
 
-    def record(self) -> None:
+    def record(self, stream: object = None) -> None:
         self.seconds = time.perf_counter()
 
     def query(self) -> bool:

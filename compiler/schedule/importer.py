@@ -60,9 +60,8 @@ def import_step(
     for site in trace.sites:
         earlier = 0 if site.kind == BACKWARD else left_over
         live = site.live if site.peak else live  # no rank has measured this site yet
-        peak = (
-            max(site.peak, live) + earlier + sum(extra.get(each, 0) for each in site.product_shares)
-        )
+        wider = sum(extra.get(each, 0) for each in site.product_shares)
+        peak = max(site.peak, live) + earlier + wider
         new = (weights[each].get("gradient_bytes", weights[each]["bytes"]) for each in site.writes)
         gradients = min(sum(new), peak)
         attrs: dict[str, Any] = {

@@ -212,6 +212,8 @@ def precision(param_dtype, reduce_dtype):
     """Returns the bytes that one step hands to the transport."""
     pair = pair_of(mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype))
     pair.train(atol=3e-2)
+    pair.backward()  # uses up any gathers that the optimizer's step has made early
+    pair.zero_grad()
     way, sent = type(pair.model_state.weights[0].comm.transport), []
     gather, reduce = way.gather, way.reduce
     with (

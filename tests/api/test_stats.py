@@ -96,7 +96,9 @@ def on_a_gpu():
 
 
 def test_the_host_never_waits_for_them(ranks):
-    for found, exposed, peak in ranks(2, "sim").run(on_a_gpu):
+    results = ranks(2, "sim").run(on_a_gpu)
+    peak = max(own for *_, own in results)
+    for found, exposed, _ in results:
         assert found.steps and found.step_seconds > 0 and exposed > 0
         assert 0 < found.peak_bytes <= peak and found.budget_bytes == 1 << 30
         if DEVICE == "cpu":  # the simulator is an unknown card

@@ -121,6 +121,7 @@ def real_trace():
     return outline(trace, {weight.id: weight.name for weight in model_state.weights}), trace
 
 
+@pytest.mark.sampled(0.5)
 def test_the_trace_is_what_a_real_step_records(ranks):
     ((expected, real),) = ranks(1).run(real_trace)
     planner = Planner(Source("model", partly_frozen), None, Hardware(PRESETS["h100"]))

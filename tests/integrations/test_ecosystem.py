@@ -15,6 +15,7 @@ from tests.integrations.launching import in_new_ranks, run, run_alone
 from tests.integrations.test_run import SCRIPTS, export, unet
 
 
+@pytest.mark.sampled(0.3)
 def test_a_real_sentence_model_trains_saves_resumes_and_reloads(tmp_path):
     from sentence_transformers import SentenceTransformer
 

@@ -109,5 +109,6 @@ def train_resume_and_export(folder):
     torch.testing.assert_close(exported.state_dict(), one_process())
 
 
+@pytest.mark.sampled(0.5)
 def test_it_trains_as_one_process_resumes_and_exports(ranks, tmp_path):
     ranks(2).run(train_resume_and_export, str(tmp_path))

@@ -55,6 +55,7 @@ def scalars(folder):
     return set(EventAccumulator(str(file)).Reload().Tags()["scalars"])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "load", "changes"),
     [

@@ -179,6 +179,7 @@ def resume(folder):
     pair.train()
 
 
+@pytest.mark.sampled(0.5)
 def test_a_checkpoint_resumes_onto_the_host(pool, tmp_path):
     pool.run(resume, tmp_path)
 

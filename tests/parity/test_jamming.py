@@ -552,6 +552,7 @@ def keep_finding():
         assert "backward alone" in Loop(deep(Stateful), kernels=None).train(22).text
 
 
+@pytest.mark.sampled(0.3)
 def test_a_gpu_does_not_forget_a_write_that_moves_no_version(ranks):
     ranks(2, "sim").run(keep_finding)
 
@@ -660,6 +661,7 @@ def loop_by_hand(idiom):
     assert "Forecast for 8 microbatches" in str(fsdpc.explain(pair.model))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("idiom", ["", "no_sync", "setter", "flag"])
 def test_a_loop_by_hand_keeps_the_weights_until_they_change(ranks, idiom):
     ranks(2).run(loop_by_hand, idiom)

@@ -386,6 +386,7 @@ def state_of_torchs_own():
             assert 0 <= footprint(weights)[2] - forecast <= 12 * len(weights), (kind, settings)
 
 
+@pytest.mark.sampled(0.5)
 def test_the_state_of_torchs_optimizers_is_known_before_their_first_step(ranks):
     ranks(2).run(state_of_torchs_own)
 

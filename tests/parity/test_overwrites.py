@@ -56,6 +56,7 @@ def move_shift(write, kernels, budget):
     pair.train(body, steps=5)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "write, kernels, budget",
     [
@@ -91,6 +92,7 @@ def halve_input(rows, through_data, budget):
 asserts_on_the_device = pytest.mark.skipif(DEVICE == "cuda", reason="that would end the process")
 
 
+@pytest.mark.sampled(2)
 @asserts_on_the_device
 @pytest.mark.parametrize("budget", ["auto", "min"])
 @pytest.mark.parametrize("rows, through_data", [(8, True), (1024, True), (1024, False)])
@@ -147,6 +149,7 @@ def write_late(write, where, kernels):
     assert pair.steps == 9 * (write is not set_parameter)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("kernels", [None, "eager"])
 @pytest.mark.parametrize("where", ["layer", "head"])
 @pytest.mark.parametrize("write", [set_data, set_parameter, clamp])

@@ -91,6 +91,7 @@ def leg(folder, layout, index):
     return job.model.blocks[0].up.placements
 
 
+@pytest.mark.sampled(0.5)
 def test_checkpoints_go_between_fsdp2_and_fsdpc_and_between_layouts(ranks, tmp_path):
     legs = [(4, "fsdpc"), (4, "fsdp2"), (3, "plain"), (4, "fsdp2")]
     found = [ranks(size).run(leg, tmp_path, how, i)[0] for i, (size, how) in enumerate(legs)]

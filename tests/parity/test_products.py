@@ -67,6 +67,7 @@ def the_last_products_follow_the_embedding(kernels):
         pair.train(microbatches(pair))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("platform", "kernels"), [("cpu", "inductor"), ("sim", "eager")])
 def test_the_last_products_follow_the_embedding(ranks, platform, kernels):
     ranks(2, platform).run(the_last_products_follow_the_embedding, kernels)
@@ -258,6 +259,7 @@ def look_up(tied):
     return add.called
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_embeddings_gradient_adds_in_place(ranks, tied):
     assert ranks(2).run(look_up, tied) == [True, True]

@@ -115,6 +115,7 @@ def train(name):
     assert "chunked with head.weight" in str(fsdpc.explain(pair.model))
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", LOSSES)
 def test_it_runs_in_chunks(ranks, name):
     ranks(2).run(train, name)
@@ -187,6 +188,7 @@ def fresh():
     pool.stop()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["accuracy", "z-loss", "dense"])
 def test_a_late_use_stays_within_the_budget_or_is_refused(fresh, name):
     assert max(fresh.run(late, name)) <= BUDGET

@@ -459,5 +459,6 @@ def lengthen():
     return found[0] <= budget
 
 
+@pytest.mark.sampled(0.5)
 def test_longer_rows_are_refused_before_they_take_the_memory(ranks):
     assert all(ranks(2).run(lengthen))

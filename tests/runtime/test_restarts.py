@@ -161,6 +161,7 @@ def shrunk(folder):
         return job(folder, 6, lambda _: 3)
 
 
+@pytest.mark.sampled(0.5)
 def test_ragged_batches_resume_with_the_plan_for_the_largest_until_they_shrink(ranks, tmp_path):
     first = ranks(2).run(job, tmp_path, 14, ragged)[0]
     again = ranks(2).run(job, tmp_path, 5, resumed)[0]
