@@ -14,7 +14,7 @@ from fsdpc.runtime.model.interceptor import model_state_for
 from tests.integrations import jobs
 from tests.integrations.jobs import EAGER, assert_same, launched, logged, train
 from tests.support.jamming import always_jam
-from tests.support.ranks import DEVICE
+from tests.support.ranks import DEVICE, Ranks
 
 
 def exported(folder, has_adapters):
@@ -250,8 +250,12 @@ def search_batch_size(folder):
         return trainer.state.global_step, trainer.state.train_batch_size
 
 
-def test_a_batch_that_passes_the_budget_shrinks(ranks, tmp_path):
-    found = ranks(2).run(search_batch_size, tmp_path)
+def test_a_batch_that_passes_the_budget_shrinks(tmp_path):
+    pool = Ranks(2)  # fresh, so that no model of an earlier test counts against the budget
+    try:
+        found = pool.run(search_batch_size, tmp_path)
+    finally:
+        pool.stop()
     assert found[0] == found[1] and found[0][0] == 3 and 1 < found[0][1] < 36
 
 
