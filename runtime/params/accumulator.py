@@ -82,8 +82,8 @@ class Accumulator:
         elif left.dtype == self.dtype:
             self.local = self._sum().addmm_(left, right)
         elif is_mixed:
-            total = self._sum()
-            self.local = torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+            add_product(total := self._sum(), left, right, beta=1)
+            self.local = total
         else:
             self.local = self._sum().add_(torch.mm(left, right))
 
