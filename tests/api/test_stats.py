@@ -58,7 +58,8 @@ def with_a_slow_loader(slow, microbatches, optimizers):
     with torch.compiler.set_stance("force_eager"):
         times = train(model, backward, 12, load, optimizers)
     if dist.get_rank() == 0:  # one rank alone may ask
-        with mock.patch.object(module, "_peak_flops", lambda _: 1e9):
+        rate = "_product_rate" if DEVICE == "cpu" else "_peak_flops"
+        with mock.patch.object(module, rate, lambda *_: 1e9):
             found = fsdpc.stats(model)
         # The ranks have not shared the last step yet.
         return found, (times[-2] - times[-2 - found.steps]) / found.steps, model.config

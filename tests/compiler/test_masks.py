@@ -1,5 +1,7 @@
 """A GPU's attention gets a mask with padded rows, which must not change its result."""
 
+import contextlib
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -37,14 +39,14 @@ def test_one_graph_gives_torchs_values_for_every_length(kind, autocast):
         inputs = [query, mask] if mask.requires_grad else [query]
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             # Given a boolean mask, cuDNN lets an empty row see every key. Other kernels give 0.
-            with sdpa_kernel(SDPBackend.MATH):
+            with sdpa_kernel(SDPBackend.MATH) if DEVICE == "cuda" else contextlib.nullcontext():
                 expected = attend(query, mask)
             stock = functional.scaled_dot_product_attention
             with compat.tracing_instead(stock, attention_with_aligned_mask):
                 found = compiled(query, mask)
         results = [(each, *torch.autograd.grad(each.sum(), inputs)) for each in (found, expected)]
-        tolerance = 0.05 if autocast else 1e-5
-        torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+        exact = dict(atol=1e-5, rtol=1e-5) if DEVICE == "cuda" else {}
+        torch.testing.assert_close(*results, **dict(atol=0.05, rtol=0.05) if autocast else exact)
     # A GPU's kernel pads the mask's own gradient, and torch guards on whether it has to.
     assert len(backend.graphs) <= (2 if kind == "learned" and DEVICE == "cuda" else 1)
     assert attention_with_aligned_mask in [node.target for node in backend.graphs[0].graph.nodes]

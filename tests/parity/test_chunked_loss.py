@@ -578,9 +578,12 @@ def errors_of_the_heads_gradients(head, dtype):
 @pytest.mark.parametrize("head", ["linear", "own"])
 def test_the_heads_gradient_in_16_bits_is_as_exact_as_a_dense_one(ranks, head, dtype):
     [(chunked, dense)] = ranks(1).run(errors_of_the_heads_gradients, head, dtype)
-    # On a GPU, a product into padded rows is rounded once before its bias is added, and once after.
-    most = 1.25 if DEVICE == "cuda" else 1.15
-    assert all(ours <= most * theirs for ours, theirs in zip(chunked, dense, strict=True))
+    if DEVICE == "cuda":
+        # A product into padded rows is rounded before its bias is added, and again after. The dense
+        # loss may also be the less exact one.
+        assert all(ours <= 1.25 * theirs for ours, theirs in zip(chunked, dense, strict=True))
+    else:
+        assert chunked == pytest.approx(dense, rel=0.15)
 
 
 def count_rows(reduction, kept):

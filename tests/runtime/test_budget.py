@@ -76,7 +76,9 @@ def measured(budget, microbatches, rows=(64,) * 5, kernels="eager", optimizer=No
 
 
 def least_budget(microbatches):
-    with pytest.raises(MemoryBudgetError, match="largest parts are: .*shards") as info:
+    # An accelerator moves the optimizer's state to the host.
+    part = "optimizer state" if PLATFORM == "cpu" else "largest parts are: .*shards"
+    with pytest.raises(MemoryBudgetError, match=part) as info:
         measured("1KiB", microbatches)
     return int(re.search(r"least that would do is (\d+) bytes", str(info.value))[1])
 
