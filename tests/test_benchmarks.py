@@ -88,7 +88,7 @@ def test_only_a_private_namespace_is_shaped(monkeypatch: pytest.MonkeyPatch) -> 
     monkeypatch.setattr(link, "subprocess", None)  # no command can run, whatever happens
     link.shape(link.LOOPBACK)
     with pytest.raises(RuntimeError, match="own namespace"):
-        link.shape(link.Communicator("1gbit", 1e9))
+        link.shape(link.Link("1gbit", 1e9))
 
 
 def test_bytes_sent_are_those_of_the_loopback_device() -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from benchmarks.contenders.names import is_fsdpc
 from benchmarks.harness.jobs import Job
-from benchmarks.harness.link import Communicator
+from benchmarks.harness.link import Link
 from benchmarks.harness.results import Forecast, Peak, Result
 
 ENDS = ("fsdpc-min", "fsdpc")
@@ -28,14 +28,14 @@ class StudyJob(Job):
 @dataclass
 class Study:
     setup: dict[str, Any]  # results can be added only under the same
-    link: Communicator
+    link: Link
     machine: dict[str, Any]
     results: dict[str, Result] = field(default_factory=dict)
 
     @classmethod
     def load(cls, file: Path) -> Self:
         saved = json.loads(file.read_text())
-        study = cls(saved["setup"], Communicator(**saved["link"]), saved["machine"])
+        study = cls(saved["setup"], Link(**saved["link"]), saved["machine"])
         for name, fields in saved["results"].items():
             result = study.results[name] = Result(**fields)
             result.peak = fields["peak"] and Peak(**fields["peak"])

@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
         Cluster("cpu", args.ranks),
         replace(WORKLOADS["tiny"], name=args.model, batch=args.batch, seq=args.seq),
         (EXACT, *dict.fromkeys(args.dtypes)),
-        links=(link.Communicator(f"{args.link / 1e9:g} Gbit/s", args.link),),
+        links=(link.Link(f"{args.link / 1e9:g} Gbit/s", args.link),),
         microbatches=(1,),
         steps=args.steps,
         model=folder,

@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from benchmarks.harness.link import Communicator
+from benchmarks.harness.link import Link
 from benchmarks.harness.workloads import Workload
 
 
@@ -32,7 +32,7 @@ class Job:
     cluster: Cluster
     workload: Workload
     contenders: tuple[str, ...]
-    links: tuple[Communicator, ...]
+    links: tuple[Link, ...]
     microbatches: tuple[int, ...]
     steps: int
     warmup: int = 6  # and one more once all are built, after which fsdpc's plan is final
@@ -46,7 +46,7 @@ class Job:
 
     worker: ClassVar[str] = "benchmarks.harness.worker"  # the module that each rank runs
 
-    def races(self) -> list[tuple[Communicator, int]]:
+    def races(self) -> list[tuple[Link, int]]:
         """With `loops_on_one_link`, only the first link gets more than one microbatch."""
         return [
             (link, count)
@@ -64,7 +64,7 @@ class Job:
             for count in self.microbatches
         ]
 
-    def alone(self, name: str, link: Communicator, count: int) -> Self:
+    def alone(self, name: str, link: Link, count: int) -> Self:
         return replace(self, contenders=(name,), links=(link,), microbatches=(count,), sweep=0)
 
 

@@ -15,12 +15,15 @@ SHARE_OF_SLOW = {"slow": 1.0, "very-slow": 0.5}
 
 
 @dataclass(frozen=True)
-class Communicator:
+class Link:
     name: str
     bits_per_second: float | None = None
 
+    def bytes_sent(self) -> int | None:
+        return bytes_sent()
 
-LOOPBACK = Communicator("loopback")
+
+LOOPBACK = Link("loopback")
 
 
 def check_name(name: str) -> str:
@@ -41,12 +44,10 @@ def slow_rate(weight_bytes: int, floor_seconds: float) -> float:
     return 8 * weight_bytes / (floor_seconds / 3)
 
 
-def resolve(name: str, slow: float) -> Communicator:
+def resolve(name: str, slow: float) -> Link:
     if name == LOOPBACK.name:
         return LOOPBACK
-    return Communicator(
-        name, slow * SHARE_OF_SLOW[name] if name in SHARE_OF_SLOW else parse_rate(name)
-    )
+    return Link(name, slow * SHARE_OF_SLOW[name] if name in SHARE_OF_SLOW else parse_rate(name))
 
 
 def is_private() -> bool:
@@ -74,7 +75,7 @@ def enter_namespace(argv: list[str]) -> str | None:
     os.execve(unshare[0], [*unshare, sys.executable, *argv], environment)
 
 
-def shape(link: Communicator) -> None:
+def shape(link: Link) -> None:
     """Change the rate in place: open connections carry on."""
     if not is_private():
         if link.bits_per_second is not None:

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from benchmarks.harness import link
+from benchmarks.harness.link import Link
 
 _MULTIPROCESSORS, _WARPS, _BLOCK = 16, 16, 8192
 # torch 2.13 renamed these methods.
@@ -58,8 +58,9 @@ class _Done:
         return True
 
 
-class PacedLink:
-    def __init__(self, bits_per_second: float | None) -> None:
+class PacedLink(Link):
+    def __init__(self, name: str, bits_per_second: float | None) -> None:
+        super().__init__(name, bits_per_second)
         self._microseconds_per_byte = 8e6 / bits_per_second if bits_per_second else 0.0
         self._free = torch.cuda.Event()
         self._bytes = 0
@@ -72,7 +73,6 @@ class PacedLink:
         """Replaces the collectives of every process group, for FSDP2 and fsdpc alike."""
         for name in (*_GATHERS, *_REDUCTIONS):
             setattr(dist.ProcessGroup, name, self._method(name in _GATHERS))
-        link.bytes_sent = self.bytes_sent
 
     def _method(self, gathers: bool) -> Callable[..., _Done]:
         def run(group: dist.ProcessGroup, outputs: Any, inputs: Any, *_: Any) -> _Done:

@@ -11,9 +11,8 @@ from torch._dynamo.utils import counters
 from benchmarks.contenders.names import UNDER_TRAINER, is_fsdpc, sweep_names
 from benchmarks.contenders.peers import build_peer
 from benchmarks.contenders.trainers import Fsdpc, Trainer
-from benchmarks.harness import link as links
 from benchmarks.harness.jobs import Job, say
-from benchmarks.harness.link import Communicator
+from benchmarks.harness.link import Link
 from benchmarks.harness.memory import CudaMeter, MallocMeter
 from benchmarks.harness.models import build_batches, build_model
 from benchmarks.harness.results import Peak, Result
@@ -30,15 +29,13 @@ def _build(name: str, model: torch.nn.Module, job: Job, count: int) -> Trainer:
 class Runner:
     """A contender with its own model, data and record."""
 
-    def __init__(
-        self, name: str, job: Job, link: Communicator, count: int, device: torch.device
-    ) -> None:
+    def __init__(self, name: str, job: Job, link: Link, count: int, device: torch.device) -> None:
         model = build_model(job.workload, device)
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self.result = Result(name, link.name, count, weight_bytes)
         self.trainer = _build(name, model, job, count)
         self._batches = build_batches(job.workload, count, dist.get_rank(), device)
-        self._job, self._device = job, device
+        self._job, self._link, self._device = job, link, device
 
     def warm_up(self, steps: int | None = None) -> None:
         for _ in range(steps or self._job.warmup):
@@ -47,7 +44,7 @@ class Runner:
 
     def step(self, timed: bool = True) -> None:
         graphs = counters["stats"]["unique_graphs"]
-        sent_before = links.bytes_sent()  # before the barrier, as another rank may leave it first
+        sent_before = self._link.bytes_sent()  # now, as another rank may leave the barrier first
         self._barrier()
         start = time.perf_counter()
         loss = self.trainer.step(self._batches)
@@ -55,7 +52,7 @@ class Runner:
         self._synchronize()
         seconds = time.perf_counter() - start
         self._barrier()
-        sent_after = links.bytes_sent()
+        sent_after = self._link.bytes_sent()
         graphs = counters["stats"]["unique_graphs"] - graphs
 
         result = self.result
@@ -80,7 +77,7 @@ class Runner:
             torch.cuda.synchronize()
 
 
-def race(job: Job, link: Communicator, count: int, device: torch.device) -> list[Result]:
+def race(job: Job, link: Link, count: int, device: torch.device) -> list[Result]:
     """Alternate the contenders, so that the machine's drift falls on all alike.
 
     Each starts anew: fsdpc measures the link in its first steps, and the losses are comparable
@@ -107,7 +104,7 @@ def race(job: Job, link: Communicator, count: int, device: torch.device) -> list
     return [runner.result for runner in runners.values()]
 
 
-def race_with_meter(job: Job, link: Communicator, count: int, device: torch.device) -> list[Result]:
+def race_with_meter(job: Job, link: Link, count: int, device: torch.device) -> list[Result]:
     """Run a single contender and record its peaks."""
     (name,) = job.contenders
     # A peer is steady after two steps. It takes more only so that its losses can be compared.
@@ -118,7 +115,7 @@ def race_with_meter(job: Job, link: Communicator, count: int, device: torch.devi
 def metered_runner(
     name: str,
     job: Job,
-    link: Communicator,
+    link: Link,
     count: int,
     device: torch.device,
     early_steps: int,

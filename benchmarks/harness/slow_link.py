@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks.harness import link
 from benchmarks.harness.jobs import Cluster, Job, Launcher, say
-from benchmarks.harness.link import LOOPBACK, Communicator
+from benchmarks.harness.link import LOOPBACK, Link
 from benchmarks.harness.workloads import WORKLOADS, Workload
 
 
@@ -31,7 +31,7 @@ class SlowLinks:
         self._launcher = launcher
         self._rates: dict[tuple[Workload, int], float] = {}
 
-    def resolve(self, job: Job, names: list[str]) -> tuple[Communicator, ...]:
+    def resolve(self, job: Job, names: list[str]) -> tuple[Link, ...]:
         slow = 0.0
         if any(name in link.SHARE_OF_SLOW for name in names):
             workload = WORKLOADS[job.workload.link_of] if job.workload.link_of else job.workload

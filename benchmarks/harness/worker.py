@@ -39,7 +39,8 @@ def main(folder: Path) -> None:
         if job.cluster.is_paced:
             from benchmarks.harness.paced_link import PacedLink  # it needs Triton
 
-            PacedLink(link.bits_per_second).install()
+            link = PacedLink(link.name, link.bits_per_second)
+            link.install()
         elif dist.get_rank() == 0:
             shape(link)
         own = (race_with_meter if job.memory else race)(job, link, count, device)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks.contenders.names import is_fsdpc, matched_peer
 from benchmarks.harness.jobs import Job, Launcher, say
-from benchmarks.harness.link import LOOPBACK, Communicator
+from benchmarks.harness.link import LOOPBACK, Link
 from benchmarks.harness.results import Peak, Result
 
 
@@ -29,7 +29,7 @@ class Peaks:
                 names.append(f"fsdpc:{peak.all_steps}")
         return replace(job, contenders=tuple(dict.fromkeys(names)))
 
-    def _of(self, job: Job, name: str, link: Communicator, count: int) -> Peak | None:
+    def _of(self, job: Job, name: str, link: Link, count: int) -> Peak | None:
         # Only fsdpc's plan depends on the link, so one fast run serves a peer for every link.
         run = job.alone(name, link if is_fsdpc(name) else LOOPBACK, count)
         # fsdpc plans again in its first steps. A peer's steps are all alike from the second.

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import fsdpc
-from benchmarks.harness import link, paced_link
+from benchmarks.harness import paced_link
 from tests.cuda.jobs import shard
 
 
@@ -14,8 +14,8 @@ from tests.cuda.jobs import shard
 def test_it_carries_every_gather_and_reduction(monkeypatch, is_ours):
     for name in (*paced_link._GATHERS, *paced_link._REDUCTIONS):
         monkeypatch.setattr(dist.ProcessGroup, name, None, raising=False)  # to undo `install`
-    monkeypatch.setattr(link, "bytes_sent", None)
-    paced_link.PacedLink(1e12).install()
+    link = paced_link.PacedLink("1000gbit", 1e12)
+    link.install()
     model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, device="cuda") for _ in range(2)))
     weights = sum(each.nbytes for each in model.parameters())
     model = shard(model, kernels="eager") if is_ours else fully_shard(model)
