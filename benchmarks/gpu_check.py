@@ -32,8 +32,8 @@ _STREAM_TESTS = (
 _VALUE_TESTS = (
     "parity/test_products.py::test_a_gpu_multiplies_straight_into_the_dtype_of_the_reduction",
     "parity/test_autograd.py::test_checkpointing_costs_no_extra_gather[wrapper-eager]",
-    "parity/test_jamming.py::test_draws_logs_and_collectives_keep_their_order",
-    "parity/test_jamming.py::test_a_gpu_undoes_a_cancelled_forwards_write_that_moved_no_version",
+    "parity/test_jammed_state.py::test_draws_logs_and_collectives_keep_their_order",
+    "parity/test_jammed_state.py::test_a_gpu_undoes_a_cancelled_forwards_write_that_moved_no_version",
     "runtime/test_cuda_platform.py::test_a_pinned_input_may_be_refilled_at_once",
 )
 _TIGHT_PARAMETERS, _TIGHT_ROOM = 750_000_000, 4_000_000_000

@@ -18,10 +18,10 @@ from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.runtime.calls import parked
 from fsdpc.runtime.model.measurements import Measurements
 from fsdpc.runtime.model.optimizers.hosting import is_hosted
-from tests.parity.test_jamming import Loop
 from tests.parity.test_tiles import always_tile
 from tests.support import models, parallel, sim
 from tests.support.jamming import always_jam
+from tests.support.loops import Loop
 from tests.support.oracle import Pair, shard, whole
 from tests.support.ranks import Ranks
 

@@ -14,10 +14,10 @@ from fsdpc.compiler.capture import placement, tiles
 from fsdpc.compiler.schedule.planning import StepCompiler
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from fsdpc.runtime.execution.activations import Room
-from tests.parity.test_jamming import Loop
-from tests.runtime.test_budget import allocator_peak
 from tests.support import models
 from tests.support.jamming import always_jam
+from tests.support.loops import Loop
+from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard
 
 

@@ -1,6 +1,5 @@
 """Memory budgets on running models, measured from outside the product."""
 
-import contextlib
 import gc
 import logging.handlers
 import re
@@ -9,15 +8,15 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import fsdpc
 from fsdpc.compiler.capture import tiles
 from fsdpc.passes.planner.forecast import MemoryBudgetError
 from tests.runtime.test_runtime import small_sgd, wide
-from tests.support import models, sim
+from tests.support import models
+from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard, traffic
-from tests.support.ranks import DEVICE, PLATFORM, Ranks
+from tests.support.ranks import PLATFORM, Ranks
 
 
 @pytest.fixture(scope="module")
@@ -26,32 +25,6 @@ def ranks():
     pool = Ranks(2, freeze=False)
     yield lambda _: pool
     pool.stop()
-
-
-@contextlib.contextmanager
-def allocator_peak(found):
-    """Appends the most bytes that torch's allocator held. On the CPU, only new ones count."""
-    gc.collect()
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        yield
-        found.append(torch.cuda.max_memory_allocated())
-        return
-    if PLATFORM == "sim":
-        # torch's profiler would also count the simulator's own copies of each collective's tensors.
-        before = sim.gpu.memory_allocated()
-        sim.gpu.reset_peak_memory_stats()
-        yield
-        found.append(sim.gpu.max_memory_allocated() - before)
-        return
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        yield
-    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda each: each.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    found.append(peak)
 
 
 def measured(budget, microbatches, rows=(64,) * 5, kernels="eager", optimizer=None):
@@ -166,58 +139,6 @@ def replan_without_compiling():
 
 def test_a_new_plan_compiles_no_kernel(ranks):
     ranks(2).run(replan_without_compiling)
-
-
-def explain_llama():
-    state = torch.get_rng_state()
-    pair = Pair(lambda: models.llama(tie_word_embeddings=False), kernels=None)
-    state = torch.get_rng_state()
-    pair.train()
-    assert torch.equal(state, torch.get_rng_state())
-    with traffic() as seen:
-        pair.train(steps=1)
-    explanation = fsdpc.explain(pair.model)
-    assert explanation.wire_bytes == seen.bytes and explanation.step_seconds > 0
-    return str(explanation)
-
-
-class Uncompiled(nn.Linear):
-    @torch.compiler.disable
-    def forward(self, x):
-        return super().forward(x).sin().sin()
-
-
-class Compiled(nn.Linear):
-    def forward(self, x):
-        return super().forward(x).sin().sin()
-
-
-def explain_levels(**options):
-    model = nn.Sequential(Uncompiled(8, 8), *(Compiled(8, 8) for _ in range(4)))
-    model = shard(model, layers=[Uncompiled, Compiled], memory_budget="min", **options)
-    model(torch.ones(256, 8, device=DEVICE)).sum().backward()
-    return str(fsdpc.explain(model))
-
-
-def explain_with_and_without_levels():
-    return explain_levels(), explain_levels(recompute=False)
-
-
-def test_explain_says_what_is_recomputed_and_why_not(ranks):
-    table, without = ranks(2).run(explain_with_and_without_levels)[0]
-    assert "Activations: recomputing 3 layer calls frees" in table, table
-    assert re.search(r"\n1-3 +3 +[123], keeps .* KiB", table), table
-    assert re.search(r"\n0 +1 +0, keeps everything .* not compiled", table), table
-    assert "nothing is recomputed" in without and "['recompute'] is False" in without
-
-
-def test_explain(ranks):
-    table = ranks(2).run(explain_llama)[0]
-    assert re.search(r"model.layers.1 .* KiB  keep for backward +saves", table)
-    assert all(
-        line in table
-        for line in ("peak memory", "on the wire", "exposed communication", "step time")
-    )
 
 
 def gathers_of_the_embedding():

@@ -12,8 +12,8 @@ import fsdpc
 from fsdpc import CPUOffloadPolicy, MixedPrecisionPolicy
 from fsdpc.runtime.comm import agreement
 from tests.api.test_accumulation import accumulate, loss_of
-from tests.runtime.test_budget import allocator_peak
 from tests.support import models
+from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard, traffic
 from tests.support.ranks import DEVICE, Ranks
 

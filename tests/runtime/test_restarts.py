@@ -17,9 +17,9 @@ from fsdpc.compiler.schedule.lowering import Lowering
 from fsdpc.runtime.comm.memory import host_memory
 from fsdpc.runtime.execution import restarts
 from fsdpc.runtime.profiling import calibrate
-from tests.parity.test_jamming import Loop, deep
 from tests.support import models
 from tests.support.jamming import always_jam
+from tests.support.loops import Loop, deep
 from tests.support.oracle import Pair
 
 FIRST_START = 9  # steps
