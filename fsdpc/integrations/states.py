@@ -69,12 +69,13 @@ def load_optimizer(
     optimizer = _innermost(optimizer)
     holder = _holder(models, optimizer)
     if (sharded := folder / f"optimizer_{index}").is_dir():
-        keys = dcp.FileSystemReader(sharded).read_metadata().state_dict_metadata
-        is_fresh = not any(key.startswith("optimizer.state.") for key in keys)
+        contents = dcp.FileSystemReader(sharded).read_metadata()
+        is_fresh = not any(k.startswith("optimizer.state.") for k in contents.state_dict_metadata)
         if is_fresh:  # it was saved before its first step
             optimizer.state.clear()
         with _as_it_is(optimizer) if is_fresh else contextlib.nullcontext():
             state = {"optimizer": _state_of(holder, optimizer)}
+            _make_room(state["optimizer"], optimizer, contents)
             dcp.load(state, checkpoint_id=sharded)
             options = state_dicts.StateDictOptions(strict=not is_fresh)
             state_dicts.set_optimizer_state_dict(
@@ -85,8 +86,13 @@ def load_optimizer(
         if (whole := folder / _numbered("optimizer", index, suffix)).is_file():
             saved = torch.load(whole, map_location="cpu", mmap=True, weights_only=True)
             named = _by_name(saved, _state_of(holder, optimizer), whole)
-            options = state_dicts.StateDictOptions(full_state_dict=True)
+            # A parameter that never had a gradient has no state, and plain SGD has none at all.
+            is_full = any(named["state"].values())
+            options = state_dicts.StateDictOptions(full_state_dict=is_full, strict=False)
             state_dicts.set_optimizer_state_dict(holder, optimizer, named, options=options)
+            for name, param in _params_by_name(named, optimizer).items():
+                if not named["state"].get(name):  # it has the state of torch's step at a rate of 0
+                    optimizer.state.pop(param, None)
             return True
     return False
 
@@ -104,13 +110,36 @@ def _as_it_is(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _state_of(holder: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """torch makes missing state by a step at a rate of 0, which Adafactor may ignore, and decay."""
+    """The optimizer's state. torch makes a missing one by a step at a rate of 0, at which Adafactor
+    may still decay the weights, so their decay is off meanwhile.
+    """
     if not optimizer.state:
         with contextlib.ExitStack() as stack:
             for group in optimizer.param_groups:
                 stack.enter_context(mock.patch.dict(group, weight_decay=0.0))
             state_dicts.get_optimizer_state_dict(holder, optimizer)
     return state_dicts.get_optimizer_state_dict(holder, optimizer)
+
+
+def _make_room(own: dict[str, Any], optimizer: Optimizer, contents: dcp.Metadata) -> None:
+    """Adds the entries that the optimizer made only after its first step. `dcp.load` would skip any
+    that `own` lacks.
+    """
+    params = _params_by_name(own, optimizer)
+    for key, (_, table, place, *names) in contents.planner_data.items():
+        entries = own[table].get(place) if table == "state" else own[table][place]
+        if entries is None or len(names) != 1 or names[0] in entries:
+            continue
+        saved, entries[names[0]] = contents.state_dict_metadata[key], None
+        if isinstance(saved, dcp.TensorStorageMetadata):
+            is_sharded = table == "state" and params[place].shape == saved.size
+            empty = torch.empty_like(params[place]) if is_sharded else torch.empty(saved.size)
+            entries[names[0]] = empty.to(saved.properties.dtype)
+
+
+def _params_by_name(state: dict[str, Any], optimizer: Optimizer) -> dict[str, torch.Tensor]:
+    groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
+    return {n: p for a, b in groups for n, p in zip(a["params"], b["params"], strict=True)}
 
 
 def _innermost(optimizer: Any) -> Optimizer:

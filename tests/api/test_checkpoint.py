@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from tests.support.models import Net, rows
-from tests.support.oracle import shard
+from tests.support.models import Net, mlp, rows
+from tests.support.oracle import Pair, shard
 from tests.support.ranks import DEVICE
 
 
@@ -174,3 +174,20 @@ def resume_in_place(folder):
 
 def test_loading_into_the_state_dict_is_enough(ranks, tmp_path):
     check_continues(ranks(2).run(resume_in_place, tmp_path))
+
+
+def resume_an_unused_group():
+    def optimizer(params):
+        *used, weight, bias = params
+        return torch.optim.AdamW([{"params": used}, {"params": [weight, bias], "amsgrad": True}])
+
+    def without_head(model, seed):
+        model.blocks[0](rows(seed)).square().mean().backward()
+
+    pair = Pair(mlp, optimizer, kernels=None).train(without_head, steps=1)
+    pair.optimizer.load_state_dict(pair.optimizer.state_dict())
+    pair.train()
+
+
+def test_an_unused_group_is_saved_with_the_state_of_its_own_settings(ranks):
+    ranks(2).run(resume_an_unused_group)

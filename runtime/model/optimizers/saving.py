@@ -23,6 +23,8 @@ _FROM_ZERO = (
     *(optim.Adadelta, optim.RMSprop, optim.SGD),
 )
 _SCALARS = {"step": 0, "mu_product": 1}
+# The state that a group has only with a setting.
+_OPTIONAL = {"max_exp_avg_sq": "amsgrad", "momentum_buffer": "momentum", "grad_avg": "centered"}
 
 
 def complete_state_dicts(optimizer: optim.Optimizer) -> None:
@@ -85,12 +87,14 @@ def _add_unused(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
             continue
         examples = (states[index] for index in (*packed["params"], *states) if states.get(index))
         example: dict[str, Any] = next(examples, {})
+        names = [name for name in example if name not in _OPTIONAL]
+        names += [name for name, setting in _OPTIONAL.items() if group.get(setting)]
         for param, index in zip(group["params"], packed["params"], strict=True):
-            if example and param.requires_grad and not states.get(index):
+            if example and names and param.requires_grad and not states.get(index):
                 with compat.no_torch_function():
                     states[index] = {
-                        name: torch.full_like(value, _SCALARS[name])
+                        name: torch.full_like(example[name], _SCALARS[name])
                         if name in _SCALARS
                         else torch.zeros_like(param)
-                        for name, value in example.items()
+                        for name in names
                     }
