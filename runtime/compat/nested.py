@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -37,7 +37,13 @@ def _with_changes(value: Any, items: dict[Any, Any], changed: dict[Any, Any]) ->
         return getattr(type(value), "_make", type(value))(items.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return items
-    result = copy.copy(value)
+    if isinstance(value, Mapping) and not (isinstance(value, dict) or hasattr(value, "__copy__")):
+        # A shallow copy would share the dict that it wraps. The memo leaves the items uncopied.
+        result = copy.deepcopy(value, {id(each): each for each in value.values()})
+    else:
+        result = copy.copy(value)
+    if getattr(value, "__dict__", None) is value:  # its items are its attributes
+        result.__dict__ = cast(Any, result)
     for key, new in changed.items():
         if isinstance(result, (list, MutableMapping)):
             result[key] = new
