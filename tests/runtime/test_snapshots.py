@@ -1,8 +1,10 @@
 """The quick checks of a jammed step miss no change that a full snapshot would show."""
 
 import random
+from types import SimpleNamespace
 
 import numpy
+import pytest
 import torch
 from torch import nn
 
@@ -35,3 +37,40 @@ def test_a_look_sees_what_a_new_snapshot_does():
             is_changed = held != [vars(model[0]), model[1].context, model[0]._forward_hooks]
             is_changed |= drawn != repr(numpy.random.get_state()[2:])
             assert bool(state.changes(before, state.look())) == is_changed
+
+
+BOX, slot_0 = SimpleNamespace(), 0
+
+
+def imports_a_module():
+    import tests.support.notes as own
+
+    own.last += 1
+
+
+def imports_from_a_package():
+    from ..support import notes as own
+
+    own.last += 1
+
+
+def computes_an_attribute(at=0):
+    setattr(BOX, f"slot_{at}_{len(vars(BOX))}", 1)
+
+
+def computes_a_global(at=0):
+    globals()[f"slot_{at}"] += 1
+
+
+@pytest.mark.parametrize(
+    "write", [imports_a_module, imports_from_a_package, computes_an_attribute, computes_a_global]
+)
+def test_a_write_is_seen_however_the_code_names_its_place(write):
+    write()
+    model = nn.Tanh()
+    model.source = random.SystemRandom()  # it has no state to watch
+    state = SharedState(Reach(model, [write]), [], [], torch.device("cpu"), True)
+    before = state.look()
+    assert not state.changes(before, state.look())
+    write()
+    assert len(state.changes(before, state.look())) == 1

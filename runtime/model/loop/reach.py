@@ -1,20 +1,23 @@
 """Finds the state that a model's code and a loss function can reach, beside their arguments.
 
 From the model, every attribute counts. From the script's own functions, the globals, closure
-variables and attributes that their code names do. The code of the libraries below is not read.
+variables, imports and attributes that their code names do. If any of them can write under a name
+that it computes, all of their globals and attributes count. The code of the libraries below is not
+read.
+
+Watching everything that the globals reach would need no names. But a script's data loader and logs
+are among those, and would then rule out interleaved forwards for most scripts.
 """
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
 import random
 import sys
 import threading
 import types
 from argparse import Namespace
-from collections import Counter, UserDict, UserList, deque
+from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -23,6 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.loop.names import imported_modules, names_in
 
 # These keep no state of a model's between its layers, except on its modules.
 _LIBRARIES = {"torch", "fsdpc", "numpy", "transformers", "accelerate", "trl", "peft"}
@@ -33,7 +37,7 @@ _TRAINERS = "transformers.train"  # the start of the modules that no forward wri
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _MODULE_TABLES = frozenset(vars(nn.Module()))
-_INLINE = ("comp>", "<genexpr>")
+_WRITES_ANY_NAME = {"globals", "vars", "setattr", "delattr", "__dict__", "__setattr__", "exec"}
 _DEEPEST, _MOST_ITEMS = 8, 1000
 
 
@@ -45,24 +49,6 @@ def _is_holder(kind: type) -> bool:
     module = str(kind.__module__)
     is_of_library = module.startswith(_HOLDERS) and not module.startswith(_TRAINERS)
     return is_of_library or issubclass(kind, (UserDict, UserList))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType, nested: bool = True) -> tuple[frozenset[str], frozenset[str]]:
-    """The names that the code uses, and those of them that it only appends to, in one place.
-
-    Without `nested`, the functions that it defines are left out, but not its comprehensions.
-    """
-    uses, appends = Counter[str](), set[str]()
-    for each, following in itertools.pairwise(dis.get_instructions(code)):
-        if isinstance(each.argval, str) and each.opname.startswith(("LOAD", "STORE", "DELETE")):
-            uses[each.argval] += 1
-            if following.argval == "append":
-                appends.add(each.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType) and (nested or inner.co_name.endswith(_INLINE)):
-            uses.update([*_names(inner, nested)[0]] * 2)
-    return frozenset(uses), frozenset(name for name in appends if uses[name] == 1)
 
 
 class Reach:
@@ -87,6 +73,16 @@ class Reach:
             for root in roots:
                 self._visit(root, "model" if self.in_model else "", 0)
             self._visit_named()
+        for owner, name, _ in () if self.names.isdisjoint(_WRITES_ANY_NAME) else self.owners:
+            if type(owner) is types.ModuleType:
+                self._watch_globals(vars(owner))
+            elif type(held := getattr(owner, "__dict__", None)) is dict:
+                self.dicts[id(held)] = held, name
+
+    def _watch_globals(self, table: dict[str, Any]) -> None:
+        """Python and Dynamo keep entries of their own there, whose names start with "__"."""
+        keys = (key for key in table if not key.startswith("__"))
+        self.attributes.update(((id(table), key), (table, key)) for key in keys)
 
     def forward_may_read(self, owner: int, item: Any) -> bool:
         """Whether a forward can reach the object with this id, or this item of it."""
@@ -108,7 +104,8 @@ class Reach:
             if compat.storage_id(value) and value.grad_fn is None and not value.is_meta:
                 self.tensors[id(value)] = value, name
         elif issubclass(kind, _GENERATORS):
-            self.generators[id(value)] = value, name
+            if not issubclass(kind, random.SystemRandom):  # which has no state
+                self.generators[id(value)] = value, name
         elif issubclass(kind, threading.local):
             self.thread_local = name
         elif issubclass(kind, numpy.ndarray):
@@ -181,13 +178,16 @@ class Reach:
         yield vars(function).get("__wrapped__"), ""
         if not _is_own(function.__globals__.get("__name__")):
             return
-        names, logs = _names(function.__code__, self.backward)
+        names, logs, imports = names_in(function.__code__, self.backward)
         # A loss function's own log gets its entries in the written order, and nothing reads them.
         names = names if self.in_model else names - logs
         self.names |= names
         for name in names:
             self.attributes[id(function.__globals__), name] = function.__globals__, name
             yield function.__globals__.get(name), name
+        yield from ((module, "") for module in imported_modules(function, imports))
+        if not names.isdisjoint(_WRITES_ANY_NAME):
+            self._watch_globals(function.__globals__)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
