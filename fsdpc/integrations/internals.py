@@ -78,6 +78,10 @@ def write_model(trainer: Any, folder: str) -> None:
     trainer._save(folder)
 
 
+def has_own_writer(trainer: Any, ours: Any) -> bool:
+    return type(trainer)._save is not ours._save
+
+
 def write_state_dict(trainer: Any, folder: str | None, state: dict[str, Any]) -> None:
     trainer._save(folder, state)
 

@@ -33,7 +33,7 @@ class Sharder:
         self.upcasts = False  # what trains to float32, as Accelerate does for FSDP
         self.policy = dtype and MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
         self.first: type | None = None
-        self.shared: dict[str, Any] = {}  # the first model's, whoever gave them
+        self.shared: dict[str, Any] = {}  # the first model's options, which later models inherit
 
     def add_options(self, options: dict[str, Any]) -> None:
         """A script that `fsdpc run` has prepared may still give options of its own."""

@@ -84,7 +84,13 @@ def _is_of_sentences(trainer: Any) -> bool:
 class ShardedTrainer(Trainer):
     """`internals.py` gives some of these methods their private names."""
 
-    is_evaluating = False
+    is_evaluating = saves_alone = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Each trial of `hyperparameter_search` makes a new accelerator."""
+        options = self.accelerator.sharder.options
+        super().create_accelerator_and_postprocess()
+        prepare_accelerator(self.accelerator, options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = output_dir or self.args.output_dir
@@ -92,17 +98,17 @@ class ShardedTrainer(Trainer):
         if state.serves_lone_ranks() and not lone.have_all_come(state.coordinator, "save_model"):
             if self.args.should_save:
                 internals.write_state_dict(self, folder, self.model.state_dict())
-        elif not _is_of_sentences(self):
+        elif not internals.has_own_writer(self, ShardedTrainer) or state.params.is_partitioned:
             internals.write_model(self, folder)
-        else:  # its model has a layout of its own, which the first rank writes as under DDP
-            with together(state, "save_model"):
+        else:  # a subclass writes files of its own, which only the first rank does under DDP
+            with together(state, "save_model"), mock.patch.object(self, "saves_alone", True):
                 if self.args.should_save:
                     internals.write_model(self, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """It would split its groups by mesh, and a checkpoint would then suit only one layout."""
+        """Keeps Trainer from splitting its groups by mesh, which ties a checkpoint to a layout."""
         with mock.patch("transformers.trainer.has_mixed_dtensor", lambda _: False, create=True):
             return super().create_optimizer(*args, **kwargs)
 
@@ -121,6 +127,8 @@ class ShardedTrainer(Trainer):
         return output
 
     def write_model(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and self.saves_alone:
+            state_dict = self.model.state_dict()
         if state_dict is not None:
             internals.write_state_dict(super(), output_dir, state_dict)
             return

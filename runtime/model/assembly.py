@@ -99,8 +99,14 @@ def shard(
 
 
 def set_precision(model_state: ModelState, policy: MixedPrecisionPolicy) -> None:
-    """Gives `policy` to the groups that have none, and drops plans made for the old dtypes."""
+    """Gives a trainer's `policy` to the groups that have none, and drops the plans made so far.
+
+    Layers and single modules cast their inputs. Any other may take labels or timesteps.
+    """
     groups = [each for each in model_state.params.groups if each.policy == MixedPrecisionPolicy()]
+    for each in model_state.boundaries:
+        if each.group in groups and any(True for _ in each.unit.module.children()):
+            each.leaves_casts_to_autocast = each.unit.role != "layer" or not each.unit.name
     for group in groups:
         model_state.reshard(group)
         group.policy = policy

@@ -45,6 +45,7 @@ class Boundary:
         self.hooks = Hooks(unit)
         # What an earlier `module.compile()` installed still does the computing.
         self.own_call: Method = None
+        self.leaves_casts_to_autocast = False  # so that labels and timesteps are not rounded
 
     @property
     def unsharded_bytes(self) -> int:
@@ -72,7 +73,7 @@ class Boundary:
         pushed = torch.is_grad_enabled() and SavedTensors.push(iteration, unit_call)
         first_node = compat.next_node_number()
         try:
-            if (policy := self.group.policy).cast_forward_inputs:
+            if (policy := self.group.policy).cast_forward_inputs and not self._autocast_casts():
                 args, kwargs = _cast((args, kwargs), policy.param_dtype)
             with named("forward", self.name):
                 output, suspects = self._compute(unit_call, args, kwargs, method, compiled, heads)
@@ -103,6 +104,12 @@ class Boundary:
             for tensor in tensors_in(output):
                 profiler.watch(tensor)
         return output
+
+    def _autocast_casts(self) -> bool:
+        """A trainer turns autocast on inside the model's own forward."""
+        return self.leaves_casts_to_autocast and (
+            not self.unit.name or torch.is_autocast_enabled(self.group.mesh.device_type)
+        )
 
     def is_worth_compiling(self, args: tuple[Any, ...]) -> bool:
         least = self.least_bytes

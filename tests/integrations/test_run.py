@@ -191,6 +191,7 @@ if trainer.is_world_process_zero():
 dist.barrier()
 if trainer.is_world_process_zero():
     trainer.model.save_pretrained(f"{folder}/last")
+    trainer.model.save_pretrained(f"{folder}/by position", True, trainer.model.state_dict())
 dist.destroy_process_group()
 """
 
@@ -199,7 +200,7 @@ def test_the_first_rank_saves_alone_as_under_ddp(tmp_path):
     jobs.model().save_pretrained(tmp_path / "base")
     (tmp_path / "train.py").write_text(ENDINGS)
     run(2, tmp_path / "train.py", tmp_path)
-    for name in ("alone", "last"):
+    for name in ("alone", "last", "by position"):
         assert_same(export(tmp_path / name), export(tmp_path / "all"), 0)
 
 

@@ -104,6 +104,48 @@ def gathered_dtype(folder):
         return dtype
 
 
+def regress_in_bf16(folder):
+    from transformers import LlamaForSequenceClassification
+
+    config = jobs.model().config
+    config.num_labels = 1
+    net = LlamaForSequenceClassification(config)
+    torch.nn.init.zeros_(net.score.weight)
+    with launched():
+        trainer = jobs.plain(folder, net, bf16=True, max_steps=1, gradient_accumulation_steps=1)
+        trainer.args.average_tokens_across_devices = False
+        trainer.train_dataset = [each | {"labels": 1001.0} for each in trainer.train_dataset]
+        fsdpc.prepare(trainer, EAGER)
+        return trainer.train().training_loss
+
+
+def test_bf16_rounds_no_label(ranks, tmp_path):
+    assert ranks(2).run(regress_in_bf16, tmp_path) == [1001.0**2] * 2
+
+
+def write_own_files_and_start_over(folder):
+    from transformers import Trainer
+
+    class Own(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir)
+            writers.append(output_dir)
+
+    writers = []
+    with launched():
+        fsdpc.prepare(trainer := jobs.plain(folder, kind=Own, max_steps=2, save_steps=9), EAGER)
+        trainer.create_accelerator_and_postprocess()  # as each trial of a search does
+        trainer.train()
+        trainer.save_model(f"{folder}/final")
+        return f"{folder}/final" in writers, jobs.weights(trainer.model)
+
+
+def test_only_the_first_rank_runs_a_subclasss_writer(ranks, tmp_path):
+    (first, weights), (second, _) = ranks(2).run(write_own_files_and_start_over, tmp_path)
+    assert first and not second
+    assert_same(ranks(1).run(exported, tmp_path / "final", False)[0], weights, 0)
+
+
 def with_own_step(folder, **changes):
     from transformers import Trainer
 

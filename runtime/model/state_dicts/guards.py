@@ -79,8 +79,10 @@ def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any
     """For the call, the module has whole parameters on this rank's host."""
     slots = [(table, name, table[name]) for table, name in slots_of(list(module.modules()))]
     whole = lone.on_host({id(param): param for *_, param in slots})
-    if kwargs.get("state_dict") is not None:
-        kwargs = kwargs | {"state_dict": lone.on_host(kwargs["state_dict"])}
+    call = inspect.signature(method).bind(module, *args, **kwargs)
+    for given in (call.arguments, call.arguments.get("kwargs", {})):
+        if given.get("state_dict") is not None:
+            given["state_dict"] = lone.on_host(given["state_dict"])
     params = {key: nn.Parameter(each, requires_grad=False) for key, each in whole.items()}
     try:
         for table, name, param in slots:
@@ -89,7 +91,7 @@ def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any
         settings = getattr(getattr(module, "config", None), "__dict__", {})
         with mock.patch.dict(settings):
             settings.pop("distributed_config", None)
-            return method(module, *args, **kwargs)
+            return method(*call.args, **call.kwargs)
     finally:
         for table, name, param in slots:
             table[name] = param
