@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from fsdpc.compiler.capture.slices import ForwardGraph, Slice, work
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls import recompute
-from fsdpc.runtime.calls.inputs import protect, saving_old_values
+from fsdpc.runtime.calls.inputs import protect, saving_old_values, sharing_versions
 from fsdpc.runtime.calls.recompute import Rebuild
 from fsdpc.runtime.execution.activations import RERUN
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -27,10 +27,13 @@ class Levels:
         allowance: Callable[[], int],
         obstacle: str,
         unsaved: Collection[int],
+        weights: Collection[int],
+        derived: Collection[int],
     ) -> None:
         """`allowance` is what a step with no plan may keep. `obstacle` rules out every level.
 
-        `unsaved` are the region's inputs that uncompiled code would not save.
+        `unsaved` are the region's inputs that uncompiled code would not save, and `derived`
+        are such `weights`.
         """
         self.forward, self.coordinator, self.allowance = forward, coordinator, allowance
         self.obstacle = obstacle or forward.obstacle
@@ -40,8 +43,20 @@ class Levels:
         written = {*graph.written, *forward.written_after}
         if stale := {place: at for place, at in views.items() if at in written}:
             self.kernels = functools.partial(saving_old_values, forward.kernels, stale)
-        read = set(views.values()) - written
-        self.exposed = [at for at in read if compat.input_position(graph.inputs[at]) in unsaved]
+        given = {at: compat.input_position(graph.inputs[at]) for at in views.values()}
+        self.exposed = [at for at in given.keys() - written if given[at] in unsaved]
+        self.derives = any(each in derived for each in given.values())
+        of_inputs = {
+            place: at
+            for place, at in views.items()
+            if at not in written and given[at] not in weights
+            if graph.saved[place] is not graph.inputs[at]
+        }
+        of_results = {
+            place: at for place, at in graph.saved_results().items() if place not in views
+        }
+        if of_inputs or of_results:
+            self.kernels = functools.partial(sharing_versions, self.kernels, of_inputs, of_results)
 
     @functools.cached_property
     def recipes(self) -> dict[int, Rebuild]:
@@ -82,10 +97,10 @@ class Levels:
             protect(iteration, inputs := list(inputs), self.exposed)
         if iteration is None or compat.in_backward():
             return kernels(inputs)
-        profiler, level = (
-            iteration.meter.profiler,
-            iteration.meter.activations.level(self.allowance),
-        )
+        for call in iteration.calls.stack if self.derives else ():
+            call.rebuilds_from_weights = True
+        profiler = iteration.meter.profiler
+        level = iteration.meter.activations.level(self.allowance)
         if profiler is None and not level:
             return kernels(inputs)
         obstacle = self.obstacle or recompute.obstacle(iteration)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -27,6 +28,7 @@ from fsdpc.runtime.calls import layer_node
 from fsdpc.runtime.calls.inputs import Checksum
 from fsdpc.runtime.calls.second_order import Graph, Rerun
 from fsdpc.runtime.calls.unit_call import UnitCall
+from fsdpc.runtime.calls.unreached import drop_unreached
 from fsdpc.runtime.comm.tape import named
 from fsdpc.runtime.execution.activations import Room
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -89,9 +91,15 @@ class Region:
         self.unsaved = unsaved = set[int]()
         self.only_cast = set[int]()  # activations of which uncompiled code would save only a cast
         self.placement: Placement | None = None
+        self.sources: dict[int, frozenset[int]] = {}  # see runtime/calls/unreached.py
+        derived = set[int]()  # weights that uncompiled code would not save as they are
 
         def before_split(joint: torch.fx.Graph) -> None:
             unsaved.update(unsaved_inputs(joint, activations) - weights)
+            derived.update(unsaved_inputs(joint, ()) & weights)
+            # Such a Function may give a gradient that depends on no result's, as an auxiliary loss.
+            if not compat.has_custom_function(graph):
+                self.sources.update(compat.gradient_sources(joint))
             self.only_cast.update(unsaved_inputs(joint, ()) - weights - unsaved)
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
@@ -101,8 +109,11 @@ class Region:
                 self.placement = Placement(tokens, weights, room, has_host)
 
         def around_forward(half: compat.TrainingForward) -> Levels:
-            levels = Levels(half, coordinator, allowance or int, obstacle, unsaved)
-            self.uncompiled = Graph(graph.forward, _present_autocast(coordinator.peers.device))
+            levels = Levels(
+                half, coordinator, allowance or int, obstacle, unsaved, weights, derived
+            )
+            autocast = _present_autocast(coordinator.peers.device)
+            self.uncompiled = Graph(graph.forward, autocast, coordinator.peers.device, unsaved)
             levels.graph.describe(self.uncompiled, weights)
             return levels
 
@@ -151,7 +162,7 @@ class Region:
         )
 
     def run(self, *args: Any, call: UnitCall | None = None) -> Any:
-        """`call` is the unit call that this region covers, if that hides all its weights."""
+        """`call` is given if this region is a whole layer, and the script keeps no weight of it."""
         iteration, graph = self.coordinator.iteration, self.uncompiled
         if graph is None:
             return self._run(iteration, args)
@@ -161,17 +172,22 @@ class Region:
             if iteration and self.placement and not iteration.meter.is_plain():
                 halves = None if graph.was_needed else self.halves
                 if (tiling := self.placement.choose(iteration, args, bool(halves))) and halves:
-                    return run_tiled(iteration, tiling, halves, self.unsaved, args)
+                    outputs = run_tiled(iteration, tiling, halves, self.unsaved, args)
+                    for node in _new_nodes(args, outputs):
+                        drop_unreached(node, self.sources, args, outputs)
+                    return outputs
             rerun = Rerun(graph, iteration, args)
             if call and self.binding and self.binding.halves.backward and not compat.is_profiling():
-                outputs = layer_node.run(self.binding, call, args, rerun)
-                if outputs is not None:
-                    return outputs
+                results = layer_node.run(self.binding, call, args, rerun)
+                if results is not None:
+                    return results
             outputs = self._run(iteration, args)
-            rerun.attach(args, outputs)
+            if (node := compat.compiled_node(outputs)) is not None:
+                rerun.attach(node, args, outputs)
+                drop_unreached(node, self.sources, args, outputs)
             if self.halves is not None and self.binding is None:
                 self.halves.marks = [dict(vars(each)) for each in outputs]
-                self.binding = layer_node.Binding(self.halves, sorted(self.weights), args)
+                self.binding = layer_node.Binding(self.halves, self.weights, args, self.sources)
             return outputs
         finally:
             if iteration is not None:
@@ -331,7 +347,7 @@ def _fingerprint(graph: GraphModule, symbols: dict[Any, Any], identified: list[A
             return str(expression.xreplace(symbols))
         if isinstance(value, Tensor) and compat.is_plain_fake(value):
             geometry = [*value.shape, *value.stride(), value.storage_offset()]
-            alias = memory.setdefault(compat.fake_storage_id(value), len(memory))
+            alias = memory.setdefault(compat.id_of_storage(value.untyped_storage()), len(memory))
             flags = (value.requires_grad, value.is_leaf, value.is_conj(), value.is_inference())
             return f"{list(map(describe, geometry))} {value.dtype} {value.device} {flags} {alias}"
         return repr(value) if isinstance(value, (int, float, type(None))) else unique(value)
@@ -354,7 +370,7 @@ def _fingerprint(graph: GraphModule, symbols: dict[Any, Any], identified: list[A
         if node.op == "placeholder":
             lines.append(describe(node.meta.get("example_value")))
         elif node.op in ("get_attr", "call_module"):
-            held = compat.graph_attribute(graph, node.target)
+            held = operator.attrgetter(node.target)(graph)
             inner = (
                 _fingerprint(held, symbols, identified)
                 if isinstance(held, GraphModule)

@@ -28,7 +28,7 @@ class Slice(NamedTuple):
     inputs: list[int]  # positions among the graph's inputs
     kept: list[int]  # positions among its outputs: saved values that the slice reads
     dropped: list[int]  # positions among the outputs: saved values that the slice rebuilds
-    is_complete: bool  # it leaves no saved value that holds memory of its own
+    is_complete: bool  # it drops every saved value but the region's inputs and results
 
 
 class ForwardGraph:
@@ -44,8 +44,8 @@ class ForwardGraph:
             for position, node in enumerate(self.outputs)
             if position >= results and _is_dense(node)
         }
-        returned = (each for each in self.outputs[:results] if isinstance(each, Node))
-        self.alive = {*map(_base, returned), *self.inputs}  # these stay in memory at every level
+        self.results = {_base(n): at for at, n in enumerate(self.outputs[:results]) if _is_dense(n)}
+        self.alive = {*self.results, *self.inputs}  # these stay in memory at every level
         written = {_base(node.all_input_nodes[0]) for node in self.nodes if _writes(node)}
         self.written = [index for index, node in enumerate(self.inputs) if node in written]
         self.is_random = any(_is_random(node) or _is_opaque(node) for node in self.nodes)
@@ -64,6 +64,11 @@ class ForwardGraph:
         positions = {node: at for at, node in enumerate(self.inputs)}
         bases = {place: _base(node) for place, node in self.saved.items()}
         return {place: positions[base] for place, base in bases.items() if base in positions}
+
+    def saved_results(self) -> dict[int, int]:
+        """Likewise for each that shares its memory with a result."""
+        bases = {place: _base(node) for place, node in self.saved.items()}
+        return {place: self.results[base] for place, base in bases.items() if base in self.results}
 
     def whole(self) -> Slice:
         """All of the graph, for running its own kernels again."""

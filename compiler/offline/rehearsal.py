@@ -125,8 +125,9 @@ class Rehearsal:
         for site in self.trace.sites:
             if more := added[site.kind, site.label] / calls[site.kind, site.label]:
                 # No level repeats a collective.
-                shares = [share * site.seconds / (site.seconds + more) for share in site.shares]
-                site = replace(site, seconds=site.seconds + more, shares=shares)
+                part = site.seconds / (site.seconds + more)
+                levels = site.levels._replace(shares=[each * part for each in site.levels.shares])
+                site = replace(site, seconds=site.seconds + more, levels=levels)
             sites.append(site)
         return replace(self.trace, sites=sites)
 

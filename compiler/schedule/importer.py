@@ -113,16 +113,16 @@ def _levels(site: Site, elements: int) -> dict[str, Any]:
     if tile := site.tiles.tokens:
         reason = f"{TILED} of {tile} tokens, since all at once would not fit"
         return {"tile": tile, "room": site.tiles.room, "reason": reason}
-    if any(size > 0 for size in site.frees):
-        seconds = (share * site.seconds / elements for share in site.shares)
+    if any(size > 0 for size in site.levels.frees):
+        seconds = (share * site.seconds / elements for share in site.levels.shares)
         return {
-            "frees": [_linear(max(size, 0), 0, elements) for size in site.frees],
+            "frees": [_linear(max(size, 0), 0, elements) for size in site.levels.frees],
             "recompute_seconds": [f"{each:.4g}*N" for each in seconds],
         }
-    if not (site.saved or site.obstacle):
+    if not (site.saved or site.levels.obstacle):
         return {}
-    if site.obstacle or site.frees:
-        return {"reason": site.obstacle or "it saves nothing that could be rebuilt"}
+    if site.levels.obstacle or site.levels.frees:
+        return {"reason": site.levels.obstacle or "it saves nothing that could be rebuilt"}
     return {"reason": "its code is not compiled"}
 
 

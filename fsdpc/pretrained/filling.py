@@ -13,9 +13,9 @@ from fsdpc.pretrained import shards
 from fsdpc.pretrained.conversions import Conversion, match
 from fsdpc.pretrained.keys import without_wrappers
 from fsdpc.pretrained.skeleton import Skeleton
-from fsdpc.pretrained.storage.files import as_bytes
 from fsdpc.pretrained.storage.formats import Entry
 from fsdpc.pretrained.together import listing
+from fsdpc.runtime.comm.memory.bits import as_bytes
 
 
 class Filling:

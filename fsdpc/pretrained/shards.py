@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdpc.pretrained.storage.files import as_bytes
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.memory.bits import as_bytes
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.tensors.pieces import Piece, Runs, index_of, pieces_of, runs_of
 

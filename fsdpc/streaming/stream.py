@@ -105,7 +105,7 @@ class _Stream:
             check_not_quantized(map(weight_of, model.parameters()), "be streamed")
             self.pieces = pieces = cut(model, bool(merges))
             # Half of the free memory. The rest is for the residents, and for the consumer.
-            spare = model_state.spare(True)
+            spare = model_state.compiler.spare(model_state.baseline(), True)
         names = repr([(piece.keys, piece.converted) for piece in pieces])
         subject = {"what": _WHAT, "model": model_state.id, "names": zlib.crc32(names.encode())}
         subject |= {"dtype": str(dtype), "merge_adapters": bool(merges)}

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.saved import place_of
+from fsdpc.runtime.comm.memory.bits import bytes_differ, digest, spanned
 from fsdpc.runtime.execution.iteration import Iteration
-from fsdpc.runtime.params.weight import bytes_differ
 
 MOST_UNSHARED_BYTES = 1 << 16
 _WRITTEN = (
@@ -60,7 +60,7 @@ def own_copy(iteration: Iteration | None, value: Tensor) -> Tensor:
 def _differs(iteration: Iteration, value: Tensor, copy: Tensor) -> bool:
     if value.is_meta:
         return False
-    flag = bytes_differ(*(each.as_strided((compat.span(each),), (1,)) for each in (value, copy)))
+    flag = bytes_differ(spanned(value), spanned(copy))
     if not iteration.coordinator.peers.streams.runs_behind:
         return bool(flag)
     compat.assert_later(torch.logical_not(flag), _WRITTEN)
@@ -95,6 +95,28 @@ def saving_old_values(
     return outputs
 
 
+def sharing_versions(
+    kernels: Callable[[list[Any]], Sequence[Any]],
+    of_inputs: Mapping[int, int],
+    of_results: Mapping[int, int],
+    inputs: list[Any],
+) -> Sequence[Any]:
+    """Runs forward kernels, and makes each saved alias of an input or a result a true view of it.
+
+    Inductor's aliases have versions of their own, so autograd would miss a write to their source.
+    The mappings give the source's position for each such output.
+    """
+    sources = {place: inputs[at] for place, at in of_inputs.items()}
+    outputs = list(kernels(inputs))
+    sources |= {place: outputs[at] for place, at in of_results.items()}
+    for place, source in sources.items():
+        saved = outputs[place]
+        is_alias = saved is not source and compat.storage_id(saved) == compat.storage_id(source)
+        if is_alias and saved.dtype == source.dtype:
+            outputs[place] = source.as_strided(saved.shape, saved.stride(), saved.storage_offset())
+    return outputs
+
+
 class Checksum:
     """Called when backward starts, it returns the tensor's checksums of then and now.
 
@@ -106,7 +128,7 @@ class Checksum:
         if type(tensor) is Tensor and not tensor.is_meta and tensor.numel():
             self.storage, self.place = weakref.ref(tensor.untyped_storage()), place_of(tensor)
             self.tensor, self.version = weakref.ref(tensor), compat.version(tensor)
-            self.sum = sum_of_bits(tensor)
+            self.sum = digest(tensor)
 
     def __call__(self) -> tuple[Tensor, Tensor] | None:
         if self.sum is None or (storage := self.storage()) is None:
@@ -115,12 +137,4 @@ class Checksum:
             return None
         _, dtype, (shape, strides, offset) = self.place
         values = self.sum.new_empty(0, dtype=dtype).set_(storage, offset, shape, strides)
-        return self.sum, sum_of_bits(values)
-
-
-def sum_of_bits(tensor: Tensor) -> Tensor:
-    """A sum of another type than the elements' would take a copy of them."""
-    is_whole_words = not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)
-    if tensor.is_contiguous() and is_whole_words:
-        return compat.flat(tensor).view(torch.int64).sum()
-    return compat.flat(tensor).view(torch.uint8).sum()
+        return self.sum, digest(values)

@@ -12,7 +12,7 @@ They also serve a profiled step, and a call under the script's own checkpoint.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from fsdpc.runtime.calls.products import Finder, running
 from fsdpc.runtime.calls.saved import Note, has_foreign_hooks, place_of
 from fsdpc.runtime.calls.second_order import Rerun
 from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
+from fsdpc.runtime.calls.unreached import Sources, unreached
 from fsdpc.runtime.params.weight import Weight
 
 
@@ -38,8 +39,10 @@ class _View(NamedTuple):
 class Binding:
     """What every call of one region has in common. Positions are among the region's inputs."""
 
-    def __init__(self, halves: compat.Halves, weights: Sequence[int], args: Sequence[Any]) -> None:
-        self.halves, self.weights = halves, weights
+    def __init__(
+        self, halves: compat.Halves, weights: Collection[int], args: Sequence[Any], sources: Sources
+    ) -> None:
+        self.halves, self.weights, self.sources = halves, sorted(weights), sources
         self.tensors = [at for at, each in enumerate(args) if isinstance(each, Tensor)]
         self.others = [at for at in self.tensors if at not in weights]
         self.activations = [at for at in self.others if args[at].requires_grad]
@@ -75,6 +78,7 @@ class LayerCall:
         self.binding, self.call, self.weights, self.rerun = binding, call, weights, rerun
         # In the backward kernels' order: sizes, views of weights, notes, or tensors with versions.
         self.saved: list[Any] | None = None
+        self.unreached: Collection[int] = ()  # inputs that get no gradient in this backward
 
     def forward(self, args: Sequence[Any]) -> list[Tensor]:
         binding, call, meter = self.binding, self.call, self.call.iteration.meter
@@ -151,26 +155,34 @@ class LayerCall:
         found.clear()  # a gradient that was added to an earlier one is spent
         self.call.move_on(iteration, node)
 
-    def find_weight(self, edge: int) -> tuple[UnitCall, Weight]:
-        return self.call, self.weights[self.binding.tensors[edge]]
+    def find_weight(self, edge: int) -> tuple[UnitCall, Weight] | None:
+        at = self.binding.tensors[edge]
+        return None if at in self.unreached else (self.call, self.weights[at])
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: LayerCall, args: list[Any], *_: Tensor | None) -> tuple[Any, ...]:
+        ctx.set_materialize_grads(False)
         ctx.layer, results = layer, layer.forward(args)
+        ctx.kinds = [(each.shape, each.dtype, each.device) for each in results]
         flags = zip(results, layer.binding.halves.differentiable, strict=True)
         ctx.mark_non_differentiable(*(each for each, needs in flags if not needs))
         return tuple(results)
 
     @staticmethod
     @compat.untraced
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         layer: LayerCall = ctx.layer
         binding, selective = layer.binding, compat.backward_is_selective()
         tangents = {
             at: grads[at] for at, needs in enumerate(binding.halves.differentiable) if needs
         }
+        absent = [at for at, each in tangents.items() if each is None]
+        for at in absent:
+            shape, dtype, device = ctx.kinds[at]
+            tangents[at] = torch.zeros(shape, dtype=dtype, device=device)
+        layer.unreached = unreached(binding.sources, absent)
         trains = bool(layer.call.trainable) and compat.will_run(ctx.next_functions[0][0])
         if torch.is_grad_enabled():  # create_graph
             gradients = layer.rerun.gradients(tangents)
@@ -178,6 +190,8 @@ class _Layer(torch.autograd.Function):
             gradients = layer.gradients(
                 [*tangents.values()], None if selective else layer.find_weight
             )
+        for at in layer.unreached:
+            gradients[at] = None
         if trains:
             layer.hand_over(gradients, ctx)
         return None, None, None, *(gradients[at] for at in binding.activations)

@@ -79,7 +79,9 @@ class Products:
         self.gradients: dict[int, Tensor | None] = {}  # for autograd, by the product's number
         self.copies: dict[int, Tensor] = {}  # of operands, whose memory the kernels will reuse
         if self.find is None:
-            edges = getattr(compat.current_node(), "next_functions", ())
+            edges = list(getattr(node := compat.current_node(), "next_functions", ()))
+            for edge in getattr(node, "unreached", ()):
+                edges[edge] = None, 0
             if len(edges) == inputs and not compat.backward_is_selective():
                 self.find = functools.partial(weight_at, edges)
 

@@ -41,6 +41,7 @@ class SavedWeight(Note):
         self.unit_call, self.weight, self.dtype = unit_call, weight, tensor.dtype
         self.geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
         unit_call.saved[weight] = None
+        unit_call.rebuilds_from_weights |= tensor.dtype != weight.compute_dtype
 
     def rebuild(self) -> Tensor:
         unsharded = self.unit_call.read_again()[self.weight].tensor
@@ -48,7 +49,9 @@ class SavedWeight(Note):
             unsharded = unsharded.view(self.dtype)
         elif unsharded.dtype != self.dtype:
             unsharded = unsharded.to(self.dtype)
-        elif self.weight.copy is None:  # a write to a copy that stays has to move its version
+        elif (
+            self.weight.copy is None
+        ):  # an alias has its own version, so the table must not keep it
             shape, strides, offset = self.geometry
             return compat.alias(unsharded, shape, strides, int(offset - unsharded.storage_offset()))
         return unsharded.as_strided(*self.geometry)
@@ -162,9 +165,8 @@ class SavedTensors:
 
 def has_foreign_hooks() -> bool:
     """Whether hooks other than ours, such as a checkpoint's, would get what autograd saves."""
-    hooks = compat.saved_tensor_hooks()
-    own = getattr(hooks and hooks[0], "__self__", None)
-    return hooks is not None and not (isinstance(own, SavedTensors) and own.outer is None)
+    own = SavedTensors.current()
+    return (compat.saved_tensor_hooks() if own is None else own.outer) is not None
 
 
 _TRANSPOSES = ("TBackward0", "TransposeBackward0", "PermuteBackward0")
@@ -176,6 +178,8 @@ def _source_of_cast(tensor: Tensor) -> tuple[Call, Weight] | None:
     node = base.grad_fn
     if node is None or node.name() != "ToCopyBackward0" or compat.version(base):
         return None
+    if "is_exposed" in vars(base):  # see Note [Writes through data]
+        return None
     source: Any
     source, index = node.next_functions[0]
     if source is not None and source.name() in _TRANSPOSES and base.dim() == 2:
@@ -184,10 +188,6 @@ def _source_of_cast(tensor: Tensor) -> tuple[Call, Weight] | None:
     unit_call = getattr(source, "unit_call", None)
     if not isinstance(unit_call, UnitCall) or not base.is_contiguous():
         return None
-    if isinstance(weight := unit_call.trainable[index], HookedWeight):
-        return None
-    return (
-        (unit_call, weight)
-        if (base.device, base.shape) == (weight.comm.device, weight.shape)
-        else None
-    )
+    weight = unit_call.trainable[index]
+    is_whole = (base.device, base.shape) == (weight.comm.device, weight.shape)
+    return (unit_call, weight) if is_whole and weight.layout.is_plain else None

@@ -15,12 +15,17 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.calls.inputs import own_copy
+from fsdpc.runtime.calls.recompute import RandomState
 from fsdpc.runtime.calls.saved import Note, SavedTensors, has_foreign_hooks
 from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.params.weight import Weight
 
-_FIX = "Leave this model's kernels uncompiled, with torch.compile(..., disable=True)."
+_CANNOT_RERUN = (
+    "create_graph=True reached compiled code that cannot run again: {}. Leave this model's kernels "
+    "uncompiled, with torch.compile(..., disable=True)."
+)
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Graph:
 
     run: Callable[..., Sequence[Any]]
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
+    device: torch.device
+    unsaved: Collection[int]  # inputs that the script may overwrite; see Note [Exposed inputs]
     needed: Collection[int] = ()  # inputs whose values the gradients depend on
     written: Collection[int] = ()  # inputs that it changes
     obstacle: str = ""
@@ -66,6 +73,8 @@ class Rerun:
                 self.held[at] = each.clone()
             elif parked and (away := parked.get(compat.storage_id(each))):
                 self.held[at] = _Away(away.note(each), each)
+            elif at in graph.unsaved and not (each.requires_grad or each.is_meta):
+                self.held[at] = own_copy(iteration, each)
             else:
                 self.versions[at] = compat.version(each)
 
@@ -76,10 +85,7 @@ class Rerun:
         """Differentiable gradients of the inputs but the weights, given those of some outputs."""
         self.graph.was_needed = True
         if self.obstacle:
-            raise RuntimeError(
-                f"create_graph=True reached compiled code that cannot run again: {self.obstacle}. "
-                + _FIX
-            )
+            raise RuntimeError(_CANNOT_RERUN.format(self.obstacle))
         args = [
             each.stand_in() if isinstance(each, _Unread | _Away) else each for each in self.held
         ]
@@ -95,8 +101,12 @@ class Rerun:
             args[at] = args[at].clone()
         with contextlib.ExitStack() as stack:
             self._attach_weights(args, stack)
+            before = RandomState(self.graph.device)
             with self.graph.autocast():
                 outputs = self.graph.run(*args)
+        # A custom op or a checkpoint may hide its draws from the graph.
+        if not all(map(torch.equal, before.states, RandomState(self.graph.device).states)):
+            raise RuntimeError(_CANNOT_RERUN.format("it draws random numbers"))
         found: list[Tensor | None] = [None] * len(args)
         pairs = [(outputs[at], each) for at, each in tangents.items() if outputs[at].requires_grad]
         if inputs and pairs:
@@ -116,11 +126,8 @@ class Rerun:
             for at, weight in own.items():
                 args[at] = call.shown[weight]
 
-    def attach(self, args: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Hooks AOTAutograd's node behind `outputs`, to replace the gradients that it returns."""
-        node = compat.compiled_node(outputs)
-        if node is None:
-            return
+    def attach(self, node: Any, args: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Hooks AOTAutograd's `node` behind `outputs`, to replace the gradients that it returns."""
         places = {
             each.output_nr: at
             for at, each in enumerate(outputs)

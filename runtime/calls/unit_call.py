@@ -42,9 +42,12 @@ class UnitCall:
         self.copies: dict[Weight, Copy] = {}
         self.shown: dict[Weight, Tensor] = {}  # as the module computes with them
         self.hooks: dict[Weight, list[Hook]] = {}
-        self.unseen: set[Weight] = set()  # the script has no hook on these, and can add none
-        self.is_one_graph = False  # and so each of its writes changes a version
-        self.token: Tensor | None = None  # what its node takes, if some weight trains
+        # The script cannot observe these weights' gradients, so products may bypass autograd.
+        self.unseen: set[Weight] = set()
+        self.is_one_graph = False  # it ran as one compiled graph, where each write moves a version
+        # Backward makes again from its weights what uncompiled code would have saved, as a cast.
+        self.rebuilds_from_weights = False
+        self.token: Tensor | None = None  # an empty tensor that links its node to the parameters
         self.on_close: Callable[[bool], None] | None = None  # told whether all weights are unseen
         recomputing = compat.in_backward()
         # A selective checkpoint's dispatch mode demands the same ops when it recomputes.
@@ -110,7 +113,8 @@ class UnitCall:
                 "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
             )
         held = iteration.coordinator.gradients
-        if compat.backward_is_selective() and (held.pending or not held.scope.selective):
+        is_accumulating = held.pending or held.in_flight or not held.scope.selective
+        if compat.backward_is_selective() and is_accumulating:
             raise RuntimeError(
                 f"The gradients of {self.label!r} were asked for by name (autograd.grad, or "
                 "inputs=) inside a forward, an accumulation step or a no_sync() accumulation. "
@@ -134,7 +138,7 @@ class UnitCall:
     def read_again(self) -> dict[Weight, Copy]:
         """Returns the unsharded weights that this call saved for backward, fetched again."""
         iteration = self.iteration.for_backward()
-        # A forward that differentiates goes on to save more.
+        # A forward that calls `autograd.grad` may save more weights later, so their count matters.
         if iteration.calls.fetched_for != (self, len(self.saved)):
             self._check_saved()
             iteration.read_again(self.label, self.saved)
@@ -161,7 +165,10 @@ class UnitCall:
     def _check_saved(self) -> None:
         with compat.no_torch_function():
             for weight in self.saved:
-                if compat.version(weight.param) != self.marks[weight][0][0]:
+                # One process's backward sees a write through `.data`, unless it saved a cast.
+                is_cast = self.rebuilds_from_weights or weight.compute_dtype != weight.dtype
+                then, now = self.marks[weight][0], weight.stamp()
+                if then[0] != now[0] or (is_cast and then != now):
                     raise RuntimeError(MODIFIED.format(f"the parameter {weight.name}"))
                 group = weight.group
                 if not group.unshard_in_backward and group.reshard_after_forward is not False:
@@ -212,7 +219,7 @@ class UnitCall:
         self.shown[weight].data.copy_(values)
         with compat.no_torch_function():
             (before, version, storage), stamp = self.marks[weight], weight.stamp()
-        if weight in self.saved:  # before the write, so backward must still refuse it
+        if weight in self.saved:  # backward needs the old values, so the old version stays
             stamp = (before[0], *stamp[1:])
         self.marks[weight] = stamp, version, storage
 

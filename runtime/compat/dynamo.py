@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -23,17 +22,7 @@ def untraced(function: F) -> F:
     return function
 
 
-@contextlib.contextmanager
-def dynamo_settings(**settings: Any) -> Iterator[None]:
-    config = torch._dynamo.config
-    before = {name: getattr(config, name) for name in settings}
-    try:
-        for name, value in settings.items():
-            setattr(config, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
+dynamo_settings = torch._dynamo.config.patch
 
 
 def dynamo_setting(name: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Collection
 from types import CodeType
 from typing import Any
@@ -13,6 +12,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._dynamo import eval_frame
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 to_copy = torch.ops.aten._to_copy.default
 softmaxes = tuple(
@@ -39,14 +39,6 @@ def is_plain_fake(tensor: Tensor) -> bool:
     return type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
 
 
-def fake_storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def graph_attribute(graph: GraphModule, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), graph)
-
-
 def example_values(graph: GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
 
@@ -71,6 +63,28 @@ def wrapper_position(placeholder: torch.fx.Node) -> int | None:
     description = placeholder.meta.get("desc")
     base = description.base if isinstance(description, SubclassGetAttrAOTInput) else None
     return base.idx if isinstance(base, PlainAOTInput) else None
+
+
+def gradient_sources(joint: torch.fx.Graph) -> dict[int, frozenset[int]]:
+    """For inputs of Dynamo's graph, the results from whose gradients theirs is computed.
+
+    An input is left out if a subclass, an alias or a write lies on the way.
+    """
+    from torch._functorch._aot_autograd import descriptors as kinds
+
+    reached: dict[Any, frozenset[int]] = {}
+    for node in joint.nodes:
+        reached[node] = frozenset().union(*map(reached.__getitem__, node.all_input_nodes))
+        if node.op == "placeholder" and "tangents" in node.name:
+            result: Any = getattr(node.meta.get("desc"), "output", None)
+            reached[node] = frozenset([result.idx if type(result) is kinds.PlainAOTOutput else -1])
+    end = joint.output_node()
+    return {
+        about.grad_of.idx: results
+        for node, about in zip(tree_leaves(end.args), end.meta.get("desc", ()), strict=False)
+        if type(about) is kinds.GradAOTOutput and type(about.grad_of) is kinds.PlainAOTInput
+        if (results := reached.get(node)) and -1 not in results
+    }
 
 
 def shape_environment() -> Any:
@@ -115,6 +129,10 @@ def has_checkpoint(graph: GraphModule) -> bool:
     return _calls(graph, "activation_checkpoint")
 
 
+def has_custom_function(graph: GraphModule) -> bool:
+    return _calls(graph, "autograd_function_apply")
+
+
 def has_triton_kernel(graph: GraphModule) -> bool:
     """One of the script's own. Its writes change no version."""
     return _calls(graph, "triton_kernel_wrapper")
@@ -144,13 +162,8 @@ def op_writes(target: Any) -> bool:
 
 def op_argument(node: torch.fx.Node, name: str) -> Any:
     """None if the op has no such argument."""
-    for index, argument in enumerate(
-        getattr(getattr(node.target, "_schema", None), "arguments", ())
-    ):
-        if argument.name == name:
-            given = node.args[index:]
-            return given[0] if given else node.kwargs.get(name, argument.default_value)
-    return None
+    has_schema = hasattr(node.target, "_schema")
+    return bound_arguments(node.target, node.args, node.kwargs).get(name) if has_schema else None
 
 
 def bound_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

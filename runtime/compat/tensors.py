@@ -115,10 +115,6 @@ def take_layout(wrapper: Tensor, like: Tensor) -> None:
             wrapper.as_strided_(*layout)
 
 
-def is_mutating(op: Any) -> bool:
-    return op._schema.is_mutable
-
-
 def interleave(tensors: Sequence[Tensor], parts: int, out: Tensor) -> None:
     """Cuts each tensor into padded parts, and writes every part r into row r of `out`."""
     torch._chunk_cat(list(tensors), dim=0, num_chunks=parts, out=out)

@@ -45,6 +45,7 @@ class Call(Protocol):
     copies: dict[Weight, Copy]
     shown: dict[Weight, Tensor]
     saved: dict[Weight, None]
+    rebuilds_from_weights: bool
 
     def read_again(self) -> dict[Weight, Copy]: ...
 
@@ -76,8 +77,8 @@ class Calls:
 
     def check_inputs(self, may_wait: bool) -> None:
         checks, self.checks = self.checks, []
-        if sums := [each for check in checks for each in check() or ()]:
-            then, now = torch.stack(sums).view(-1, 2).unbind(1)
+        if sums := [pair for check in checks if (pair := check())]:
+            then, now = map(torch.cat, zip(*sums, strict=True))
             if not may_wait:
                 compat.assert_later((then == now).all(), _OVERWRITTEN)
             elif not torch.equal(then, now):
@@ -334,6 +335,7 @@ class Iteration:
             selective = compat.backward_is_selective()
             iteration = Iteration(self.params, coordinator) if selective else self
             iteration.sync |= selective
+            iteration.calls.checks = list(self.calls.checks)
             iteration.repeat(self.rounding).start_backward(selective)
             return iteration
         return self

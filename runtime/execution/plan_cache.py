@@ -7,8 +7,11 @@ the same, and each rank makes the same plan by itself.
 from __future__ import annotations
 
 import contextlib
+import operator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from fsdpc.runtime.execution.activations import REPLAN_GROWTH, Activations
 from fsdpc.runtime.execution.orders import ANY_ORDER, Order
@@ -84,11 +87,36 @@ class Choice:
     most: int = 1 << 62  # the most that they could take under any plan
 
 
-class Planner(Protocol):
-    """What making plans needs of the model."""
+class Compiler(Protocol):
+    """What the runtime needs from the compiler, which it does not import."""
+
+    gather_dtype: torch.dtype | None
 
     @property
     def store(self) -> Store: ...
+
+    def capturing(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def spare(self, baseline: Baseline, generating: bool) -> int:
+        """The bytes that residents may take in a call that nobody has measured."""
+
+    def unplanned_host_state(self, baseline: Baseline) -> int: ...
+
+    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
+
+    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
+        """Raises what `plan` would raise, if no plan can meet the budget."""
+
+    def empty_loop(self) -> Program:
+        """A microbatch loop with no collectives, for steps that have no plan yet."""
+
+    def copy_for(self, model_state: Any) -> Compiler: ...
+
+
+class Planner(Protocol):
+    """What making plans needs of the model."""
+
+    compiler: Compiler
 
     def calibrate(self) -> bool:
         """Measures the link, once. All ranks call it together. False if some rank did not come."""
@@ -98,17 +126,6 @@ class Planner(Protocol):
 
     def hiding_seconds(self) -> float:
         """How long the optimizer's step takes, if gathers can run behind it, and else 0."""
-
-    def spare(self, generating: bool) -> int:
-        """The bytes that residents may take in a call that nobody has measured."""
-
-    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
-
-    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
-        """Raises what `plan` would raise, if no plan can meet the budget."""
-
-    def empty_loop(self) -> Program:
-        """A microbatch loop with no collectives, for steps that have no plan yet."""
 
 
 class PlanCache:
@@ -124,7 +141,6 @@ class PlanCache:
         self.needs_tiles = False  # no plan fit a step that ran without them
         self.most_saved = 0  # bytes that any forward has saved, profiled or not
         self.most_calls = 0  # forwards that have awaited their backward beside another
-        self.saved_by_layer: dict[str, float] = {}
         self.profiles_left = _MOST_PROFILES
         self.timing = Timing()
         self.revisions = 0
@@ -146,8 +162,10 @@ class PlanCache:
         """What the plan expects a forward to save."""
         if self.trace is None or key not in self.plans:
             return Activations()
-        total = self.trace.saved * self.trace.growth
-        return Activations(self.saved_by_layer, total, self.plans[key].fits)
+        trace = self.trace
+        ascending = sorted(trace.sites, key=operator.attrgetter("saved"))
+        by_layer = {site.label: site.saved * trace.growth for site in ascending}
+        return Activations(by_layer, trace.saved * trace.growth, self.plans[key].fits)
 
     def check(self, size: Size) -> None:
         """Raises if inputs of this size are known not to fit, before they take the memory."""
@@ -155,7 +173,7 @@ class PlanCache:
         if known is not None and (growth := size.least_growth_over(known[0].size)) > 0:
             grown = replace(known[0], size=known[0].size._replace(rows=size.rows), growth=growth)
             if growth > 1 or self.trace is None:
-                self.planner.check(grown, known[1], self.key)
+                self.planner.compiler.check(grown, known[1], self.key)
 
     def growth(self, size: Size) -> float:
         """How much more the activations may take than any that were profiled, or 0 if far less."""
@@ -209,14 +227,14 @@ class PlanCache:
             cause += f"\n{key}"
             baseline = self.memory._replace(usable=min(self.memory.usable, self.memory_cap.bytes))
             try:
-                self.plans[key] = self.planner.plan(self.trace, baseline, key, cause)
+                self.plans[key] = self.planner.compiler.plan(self.trace, baseline, key, cause)
             except ValueError:
                 # Smaller inputs may fit. The next call is profiled, as a first one is.
                 self.refused = self.trace, self.memory
                 self._start_over()
                 raise
             if self.is_final:
-                self.restart.record(self.planner.store, self.trace, self.memory)
+                self.restart.record(self.planner.compiler.store, self.trace, self.memory)
         return self.plans[key]
 
     def _start_over(self) -> None:
@@ -296,7 +314,7 @@ class PlanCache:
         """True if the last run's trace serves for this profile. See Note [Restarts]."""
         restart, old = self.restart, self.trace
         if old is None and self.refused is None:
-            if (found := restart.recall(self.planner.store, new, measured)) is None:
+            if (found := restart.recall(self.planner.compiler.store, new, measured)) is None:
                 return False
             news, self.profiles_left = "The job's last run had measured this step.", 1
         elif old is not None and restart.is_confirming:
@@ -304,7 +322,7 @@ class PlanCache:
             found = with_memory_of(old, new), settled(self.memory, measured)
             news = "The step took other memory than in the job's last run."
             if found == (old, self.memory):
-                restart.record(self.planner.store, old, self.memory)
+                restart.record(self.planner.compiler.store, old, self.memory)
                 return True
         else:
             return False
@@ -331,8 +349,6 @@ class PlanCache:
     def _expect(self, trace: Trace) -> None:
         """Until the largest forward has been profiled, the trace is scaled up to it."""
         trace.growth = max(self.most_saved / trace.saved, 1.0) if trace.saved else 1.0
-        ascending = sorted(trace.sites, key=lambda site: site.saved)
-        self.saved_by_layer = {site.label: site.saved * trace.growth for site in ascending}
 
 
 def _news(old: Trace | None, new: Trace) -> str:

@@ -148,6 +148,6 @@ def _shifted(trace: Trace, by: int) -> Trace:
 
 def _outline(trace: Trace) -> Any:
     return [
-        [site.kind, site.label, sorted(site.writes), site.obstacle, bool(site.chunk)]
+        [site.kind, site.label, sorted(site.writes), site.levels.obstacle, bool(site.chunk)]
         for site in trace.sites
     ]

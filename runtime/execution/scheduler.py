@@ -144,9 +144,12 @@ class Scheduler:
         trainable = (weight for weight in self.params.weights if weight.trainable)
         size = sum(weight.reduced_bytes for weight in trainable)
         if (cache := self.latest) is None or cache.trace is None:
-            return size <= _HELD_WITHOUT_PLAN and self.planner.spare(False) > 0
+            return size <= _HELD_WITHOUT_PLAN and self._spare(False) > 0
         plan = cache.plan(PlanKey(has_grads=True, constraints=cache.key.constraints))
         return not plan.is_leanest and plan.room() >= size
+
+    def _spare(self, generating: bool) -> int:
+        return self.planner.compiler.spare(self.planner.baseline(), generating)
 
     @contextlib.contextmanager
     def iteration(
@@ -199,7 +202,7 @@ class Scheduler:
             if scope.joint:
                 self._share_room(iteration, cache, merged.reserved)
             if everyone:
-                iteration.start_accumulation(everyone.most, self.planner.empty_loop)
+                iteration.start_accumulation(everyone.most, self.planner.compiler.empty_loop)
             else:
                 iteration.start_forward()
             yield iteration, choice.profile
@@ -258,7 +261,7 @@ class Scheduler:
         if not grad and cache.trace is None:
             # Keep this unplanned call's gathers if they fit, or the next call would repeat them.
             weights = {w for w in self.params.weights if w.may_be_resident and not w.is_pinned}
-            spare = self.planner.spare(len(self.coordinator.scopes) > 1) - reserved
+            spare = self._spare(len(self.coordinator.scopes) > 1) - reserved
             if (room := spare - sum(weight.unsharded_bytes for weight in weights)) >= 0:
                 iteration.choice.room, copies.wanted = room, weights
         iteration.make_room()

@@ -181,12 +181,14 @@ class _Chunked(torch.autograd.Function):
         if head.is_observed or torch.is_grad_enabled():
             del gradients
             return None, _dense_gradient(loss, ctx.port, grad), None, None, None
+        # As in torch, an ignored label's gradient is not read. It may be infinite.
         if gradients is None:
             with head.computing():
                 needs = ctx.needs_input_grad[2:]
-                scales = loss.shares() * grad
+                scales = torch.where(loss.counted, loss.shares() * grad, 0)
                 _, gradients = kernel.cross_entropy(loss.problem, scales, needs, loss.counted)
         else:
+            grad = torch.where(loss.counted.any(), grad, 0)
             # On a GPU a scalar would first be rounded to the gradient's dtype.
             factor = grad if grad.is_cpu else grad.reshape(1)
             gradients = [each if each is None else each.mul_(factor) for each in gradients]

@@ -53,9 +53,7 @@ class LazyLogits(rowwise.Lazy):
         elif func == _SET_DATA:
             return _set_data(*args)
         if not all(issubclass(cls, each) for each in types):
-            # Another subclass has its own way with the op, and takes plain tensors.
-            args, kwargs = with_dense_logits((args, kwargs))
-            return func(*args, **kwargs)
+            return _with_other_subclass(func, args, kwargs)
         with compat.no_torch_function():
             logits = args[0] if args else kwargs.get("input")
             if func in LOSSES and isinstance(logits, LazyLogits):
@@ -127,6 +125,20 @@ def dense(tensor: Tensor) -> Tensor:
 
 def with_dense_logits(value: Any) -> Any:
     return map_tensors(value, dense)
+
+
+def _with_other_subclass(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Another subclass has its own way with the op, and takes plain tensors."""
+    given = [each for each in tensors_in((args, kwargs)) if isinstance(each, LazyLogits)]
+    plain = {id(each): dense(each) for each in given}
+    args, kwargs = map_tensors((args, kwargs), lambda each: plain.get(id(each), each))
+    result = func(*args, **kwargs)
+    for logits in given:
+        # An in-place op has reached the memory of the logits, but not yet their graph.
+        if compat.version(alias := plain[id(logits)]):
+            logits.copy_(alias)
+        result = logits if result is alias else result
+    return result
 
 
 def _observe(tensors: Any) -> None:
@@ -229,7 +241,7 @@ def _dims_indexed(index: Tensor) -> int:
 
 def _run_dense(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # Ops from elsewhere, such as collectives, may write without saying so.
-    only_reads = op.namespace == "aten" and not (op.is_view or compat.is_mutating(op))
+    only_reads = op.namespace == "aten" and not (op.is_view or compat.op_writes(op))
     sources: list[tuple[Tensor, LazyLogits]] = []
 
     def read(logits: LazyLogits) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -89,7 +89,8 @@ def _sum(
     is_mean: bool = False,
     **others: Any,
 ) -> Tensor | None:
-    dims = [dim] if isinstance(dim, int) else list(dim or range(input.dim()))
+    is_several = dim is None or isinstance(dim, Sequence)
+    dims: list[Any] = list(cast(Any, dim) or range(input.dim())) if is_several else [dim]
     is_valid = all(isinstance(each, int) and -input.dim() <= each < input.dim() for each in dims)
     if others or not (is_valid and is_rowwise(input) and (dtype or input.dtype).is_floating_point):
         return None

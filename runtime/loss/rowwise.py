@@ -75,7 +75,7 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The op's result with no dense logits, or NotImplemented."""
     lazy = [each for each in tensors_in((args, kwargs)) if isinstance(each, Lazy)]
     packet, logits = op.overloadpacket, lazy[0]
-    if not all(map(is_rowwise, lazy)) or compat.is_mutating(op) or tensors_in(kwargs):
+    if not all(map(is_rowwise, lazy)) or compat.op_writes(op) or tensors_in(kwargs):
         return NotImplemented
     given = compat.bound_arguments(op, args, kwargs)
     dims = given.get("dim")
@@ -95,8 +95,10 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if packet in _OVER_CLASSES and is_last and given.get("k", 0) <= _MOST_KEPT:
         return _over_classes(op, logits, given)
     is_elementwise = packet in _ELEMENTWISE or torch.Tag.pointwise in op.tags
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    if (is_elementwise and not is_random) or (packet in compat.softmaxes and is_last):
+    is_pure = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}.isdisjoint(
+        op.tags
+    )
+    if (is_elementwise and is_pure) or (packet in compat.softmaxes and is_last):
         return _deferred(op, logits, given | ({"dim": 1} if dims else {}))
     return NotImplemented
 

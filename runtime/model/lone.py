@@ -27,6 +27,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.channel import each_field, optional
+from fsdpc.runtime.comm.memory.bits import as_bytes
 from fsdpc.runtime.execution.coordinator import SERVICES, Coordinator
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import exchange, reads
@@ -160,7 +161,7 @@ def _follow_copy(coordinator: Coordinator[Any], number: int) -> int | None:
         sent = torch.empty(weight.param.shape, dtype=shard.dtype, device=peers.device)
         if whole is not None:
             sent.copy_(whole)
-        dist.broadcast(sent.view(-1).view(torch.uint8), first[0], peers.group)
+        dist.broadcast(as_bytes(sent), first[0], peers.group)
         shard.copy_(part_of(sent, weight.param.device_mesh, weight.param.placements))
         return _WHOLE
     is_old = old is not None and (not offer or torch.equal(new.cpu(), old))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import statistics
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
@@ -44,8 +45,8 @@ class Measurements:
         self.own, self.coordinator, self.peers = own, own.coordinator, own.coordinator.peers
         self.links: dict[Link, LinkCosts] | None = None  # the main link's first
         self.coding: CodingCosts | None = None  # of the option `gather_dtype`
-        self.steps: dict[int, deque[tuple[Any, Any]]] = {}  # the latest ones, by optimizer
-        self.last_optimizer = 0  # its id
+        # The latest steps of each optimizer. The one that stepped last is last.
+        self.steps = weakref.WeakKeyDictionary[object, deque[tuple[Any, Any]]]()
         self.usage = Usage(self.peers)
 
     def calibrate(self, code: torch.dtype | None, store: Store) -> bool:
@@ -122,8 +123,7 @@ class Measurements:
 
     def time_step(self, optimizer: object, start: Any) -> Sequence[tuple[Any, Any]]:
         """Records that `optimizer` has stepped since `start`. Returns its latest steps' marks."""
-        self.last_optimizer = id(optimizer)
-        spans = self.steps.setdefault(id(optimizer), deque(maxlen=4))
+        spans = self.steps[optimizer] = self.steps.pop(optimizer, deque(maxlen=4))
         spans.append((start, self.peers.streams.mark()))
         if (tape := self.peers.streams.tape) is not None:
             tape.marked.append(("compute", "optimizer", type(optimizer).__name__, *spans[-1]))
@@ -131,8 +131,8 @@ class Measurements:
 
     def optimizer_seconds(self, only_last: bool = False) -> float:
         """The typical time of all the model's optimizers, or of the one that stepped last."""
-        chosen = (s for key, s in self.steps.items() if key == self.last_optimizer or not only_last)
-        return sum(map(self._typical_seconds, chosen))
+        steps = list(self.steps.values())
+        return sum(map(self._typical_seconds, steps[-1:] if only_last else steps))
 
     def _typical_seconds(self, spans: Iterable[tuple[Any, Any]]) -> float:
         return statistics.median_low(self.peers.streams.seconds(*span) for span in spans)

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +21,7 @@ from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.execution.iteration import Iteration, at_loss, backward_iteration
 from fsdpc.runtime.execution.orders import RETURN
 from fsdpc.runtime.execution.phases import Phase
-from fsdpc.runtime.execution.plan_cache import PlanKey, RunnablePlan
-from fsdpc.runtime.execution.program import Program
-from fsdpc.runtime.execution.restarts import Store
+from fsdpc.runtime.execution.plan_cache import Compiler
 from fsdpc.runtime.execution.scheduler import Microbatches, Scheduler
 from fsdpc.runtime.loss.heads import Heads, not_watching
 from fsdpc.runtime.model import lone, materialise, parameter, refresh
@@ -39,34 +36,11 @@ from fsdpc.runtime.params.param_set import ParamSet
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.reports import Report
-from fsdpc.runtime.profiling.trace import Baseline, Size, Trace
+from fsdpc.runtime.profiling.trace import Baseline, Size
 from fsdpc.runtime.profiling.usage import Tally
 from fsdpc.runtime.tensors.stock_graphs import stand_ins
 
 _NOTHING = contextlib.nullcontext()
-
-
-class Compiler(Protocol):
-    """What the runtime needs from the compiler, which it does not import."""
-
-    gather_dtype: torch.dtype | None
-
-    @property
-    def store(self) -> Store: ...
-
-    def capturing(self) -> AbstractContextManager[None]: ...
-
-    def spare(self, baseline: Baseline, generating: bool) -> int: ...
-
-    def unplanned_host_state(self, baseline: Baseline) -> int: ...
-
-    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan: ...
-
-    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None: ...
-
-    def empty_loop(self) -> Program: ...
-
-    def copy_for(self, model_state: ModelState) -> Compiler: ...
 
 
 class ModelState:
@@ -255,12 +229,8 @@ class ModelState:
 
     # As a planner
 
-    @property
-    def store(self) -> Store:
-        return self.compiler.store
-
     def calibrate(self) -> bool:
-        return self.measurements.calibrate(self.compiler.gather_dtype, self.store)
+        return self.measurements.calibrate(self.compiler.gather_dtype, self.compiler.store)
 
     def baseline(self, profiler: Profiler | None = None) -> Baseline:
         return self.measurements.baseline(profiler)
@@ -271,18 +241,6 @@ class ModelState:
 
     def hiding_seconds(self) -> float:
         return 0.0 if self.early_obstacle() else self.measurements.optimizer_seconds(only_last=True)
-
-    def spare(self, generating: bool) -> int:
-        return self.compiler.spare(self.baseline(), generating)
-
-    def plan(self, trace: Trace, baseline: Baseline, key: PlanKey, cause: str) -> RunnablePlan:
-        return self.compiler.plan(trace, baseline, key, cause)
-
-    def check(self, trace: Trace, baseline: Baseline, key: PlanKey) -> None:
-        self.compiler.check(trace, baseline, key)
-
-    def empty_loop(self) -> Program:
-        return self.compiler.empty_loop()
 
     def learn(self, kind: str, report: Report, failed: bool) -> None:
         self.scheduler.learn(kind, report, failed)
@@ -398,10 +356,8 @@ class ModelState:
         self.coordinator.gradients.check_complete(weights)
 
     def after_optimizer_step(self, optimizer: object, start: Any) -> None:
-        is_first, cache = (
-            len(self.measurements.time_step(optimizer, start)) == 1,
-            self.scheduler.latest,
-        )
+        is_first = len(self.measurements.time_step(optimizer, start)) == 1
+        cache = self.scheduler.latest
         if is_first and cache and outgrew(self.weights, cache.memory.optimizer):
             for model in list(self.coordinator.models.values()):
                 model.measure_again()

@@ -49,7 +49,7 @@ class Accumulator:
     """Methods that take the parameter need its `__torch_function__` turned off."""
 
     dtype: torch.dtype  # in which gradients are summed and reduced
-    widens: bool  # a first product is made in that dtype; see Note [Products]
+    widens: bool  # the first matrix product is computed straight in that dtype; see Note [Products]
 
     def __init__(self, layout: ShardLayout) -> None:
         self.layout = layout

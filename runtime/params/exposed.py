@@ -107,7 +107,10 @@ def hide(unsharded: Copy) -> None:
     weight, edited, unsharded.exposed = unsharded.weight, unsharded.exposed, None
     if edited is None:
         return
-    weight.register(weight.param)
+    for table, name in weight.slots:
+        # A parameter that the script has put there stays, and the next forward reports it.
+        if (now := table.get(name)) is edited or not issubclass(type(now), nn.Parameter):
+            table[name] = weight.param
     if isinstance(weight, HookedWeight):
         edited = unsharded.tensor
     with compat.no_torch_function():

@@ -16,6 +16,10 @@ from fsdpc.runtime.params.collectives import Reduce, Reduction
 from fsdpc.runtime.params.weight import Weight
 
 _HELD, _ZEROED = "lacks what no_sync() keeps local", "was zeroed since"
+_SYNC_FIRST = (
+    "First run the last forward and backward outside no_sync(), and with "
+    "set_requires_gradient_sync(True). To discard the gradients, call zero_grad()."
+)
 
 
 def check_write(grad: Tensor, op: str, covers_all: bool) -> None:
@@ -24,8 +28,7 @@ def check_write(grad: Tensor, op: str, covers_all: bool) -> None:
         return
     if op != "zero_" or not covers_all:
         raise RuntimeError(
-            f"{op} would change gradients that no_sync() has not reduced yet. "
-            "Run the last forward and backward outside no_sync() first."
+            f"{op} would change gradients that no_sync() has not reduced yet. {_SYNC_FIRST}"
         )
     vars(grad)["held"] = _ZEROED
 
@@ -171,20 +174,23 @@ class Gradients:
                 else:
                     compat.local(grad).add_(compat.local(reduced))
             self.forget(weights)
-            in_flight = self.in_flight.bucket if self.in_flight else ()
-            for weight in (*(self.pending if self.scope.no_sync else ()), *in_flight):
+            for weight in (*self.pending, *self._half_reduced()):
                 self._hold(weight)
         for param, reduced in hooked:
             torch.autograd.backward([param], [reduced])
 
     def hold_unsent(self) -> None:
         """Allocates what `deliver` will need, while the other ranks can still hear of a failure."""
-        unsent = (
-            [w for w in self.used if w.gradient.local is not None] if self.scope.no_sync else []
-        )
+        unsent = [weight for weight in self.used if weight.gradient.local is not None]
         with compat.no_torch_function(), torch.no_grad():
-            for weight in (*unsent, *(self.in_flight.bucket if self.in_flight else ())):
+            for weight in (*unsent, *self._half_reduced()):
                 self._hold(weight)
+
+    def _half_reduced(self) -> list[Weight]:
+        """The weights whose reduction or all-reduce the script leaves to a later backward."""
+        partial = (weight for weight in self.arrived if weight.gradient.partial is not None)
+        in_flight = self.in_flight.bucket if self.in_flight else ()
+        return [*(weight for weight in partial if not weight.group.all_reduce), *in_flight]
 
     def _hold(self, weight: Weight) -> None:
         """Gives `weight` a `.grad`, as DDP would, and marks it to detect a later `zero_grad`."""
@@ -206,7 +212,7 @@ class Gradients:
         for held in self.held.keys() & weights:
             raise RuntimeError(
                 f"optimizer.step() was called, but the gradient of {held.name} was made under "
-                "no_sync() and is not reduced yet. Run the last forward and backward outside it."
+                f"no_sync() and is not reduced yet. {_SYNC_FIRST}"
             )
 
     def forget_zeroed(self) -> None:
@@ -223,7 +229,11 @@ class Gradients:
     def forget(self, weights: Iterable[Weight]) -> None:
         for weight in weights:
             if self.in_flight is not None and weight in self.in_flight.bucket:
-                self.in_flight = None
+                # The bucket's other weights keep their part, which the next backward delivers.
+                reduction, self.in_flight = self.in_flight, None
+                self.arrived.update(dict.fromkeys(reduction.bucket))
+                with compat.no_torch_function(), torch.no_grad():
+                    reduction.finish(into_grad=False)
             weight.gradient.clear()
             for table in (self.used, self.scope.due, self.arrived, self.pending):
                 table.pop(weight, None)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.layouts.hooked import HookedLayout, Packing, as_bytes
-from fsdpc.runtime.params.weight import Weight, bytes_differ
+from fsdpc.runtime.comm.memory.bits import as_bytes, bytes_differ
+from fsdpc.runtime.params.layouts.hooked import HookedLayout, Packing
+from fsdpc.runtime.params.weight import Weight
 
 
 class HookedWeight(Weight):

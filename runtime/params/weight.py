@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.memory.bits import bytes_differ
 from fsdpc.runtime.params.accumulator import Accumulator, is_from_ampere
 from fsdpc.runtime.params.codes import round_rows
 from fsdpc.runtime.params.group import Group
@@ -222,7 +223,7 @@ class Copy:
         self.weight, self.tensor, self.arrival = weight, tensor, arrival
         self.stamp: Stamp = weight.stamp() if source is None else source.stamp
         self.loans: int = weight.loans.ended if source is None else source.loans
-        self.code: torch.dtype | None = None  # see Note [Rounded gathers] in rounded.py
+        self.code: torch.dtype | None = source.code if source else None  # Note [Rounded gathers]
         self.is_pinned = False
         self.exposed: Tensor | None = None  # on the modules, in place of the parameter
 
@@ -230,7 +231,7 @@ class Copy:
         return self.weight.differences(self.tensor, self.code)
 
     def is_current(self) -> bool:
-        """Whether the shard is still what went into the copy. After a loan the host waits."""
+        """Whether the shard is unchanged since the gather. After a loan the values decide."""
         weight = self.weight
         if self.stamp != weight.stamp():
             return False
@@ -265,11 +266,6 @@ class Writes:
             self.counts = [(w.replacements, w.loans.begun) for w in self.weights]
         with compat.no_torch_function():
             return compat.versions(self.tensors), self.counts
-
-
-def bytes_differ(one: Tensor, other: Tensor) -> Tensor:
-    """A flag that is set if the tensors' bytes differ. By value, NaN would differ from itself."""
-    return (one.contiguous().view(torch.uint8) != other.contiguous().view(torch.uint8)).any()
 
 
 def check_not_quantized(weights: Iterable[Weight | None], action: str) -> None:

@@ -11,8 +11,10 @@ PEAK_TFLOPS |= {"b200": 2250, "l40s": 362, "rtx4090": 165, "mi300x": 1307}
 
 def known_card(device_name: str) -> str | None:
     """The longest key of `PEAK_TFLOPS` that is part of a name such as "NVIDIA H100 PCIe"."""
-    plain = re.sub(r"\W", "", device_name.lower())
-    return max((k for k in PEAK_TFLOPS if k.replace("-", "") in plain), key=len, default=None)
+    # A digit after the key makes another card's name, as in "RTX A1000".
+    patterns = {key: r"\W*".join(key.replace("-", "")) + r"(?!\d)" for key in PEAK_TFLOPS}
+    found = (key for key, each in patterns.items() if re.search(each, device_name.lower()))
+    return max(found, key=len, default=None)
 
 
 def peak_flops_of(device_name: str) -> float | None:

@@ -197,7 +197,8 @@ class Profiler(Stopwatch):
     def _end_site(self) -> None:
         site = self.site
         site.live = self.live
-        site.shares = [round(each / (self.work or 1), 4) for each in self.work_again]
+        again = tuple(round(each / (self.work or 1), 4) for each in self.work_again)
+        site.levels = site.levels._replace(shares=again)
         if self.products.keys() & site.writes:
             works = [
                 *(self.products.get(each, 0.0) for each in sorted(site.writes)),
@@ -288,11 +289,12 @@ class Profiler(Stopwatch):
     def computed(self, work: float, obstacle: str) -> None:
         """Records that a region ran. `obstacle` is why its forward could drop nothing, if so."""
         self.work += work
-        self.site.obstacle = self.site.obstacle or obstacle
+        self.site.levels = self.site.levels._replace(obstacle=self.site.levels.obstacle or obstacle)
 
     def could_drop(self, frees: Sequence[int], work: Sequence[float]) -> None:
         """Adds the bytes freed and the work repeated, by level, for the region that just ran."""
-        self.site.frees = list(map(sum, zip_longest(self.site.frees, frees, fillvalue=0)))
+        total = tuple(map(sum, zip_longest(self.site.levels.frees, frees, fillvalue=0)))
+        self.site.levels = self.site.levels._replace(frees=total)
         self.work_again = list(map(sum, zip_longest(self.work_again, work, fillvalue=0.0)))
 
     def could_defer(self, products: Mapping[int, float], operand_bytes: int, work: float) -> None:

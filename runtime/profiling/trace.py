@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -69,6 +70,21 @@ class Deferrable(NamedTuple):
     operand_bytes: int = 0
 
 
+class Droppable(NamedTuple):
+    """What a forward could drop for backward to recompute, at each level from 1 on."""
+
+    frees: Sequence[int] = ()  # bytes
+    shares: Sequence[float] = ()  # of its site's time, to rebuild them
+    obstacle: str = ""  # why it has no levels
+
+    def join(self, other: Droppable) -> Droppable:
+        return Droppable(
+            tuple(map(max, zip_longest(self.frees, other.frees, fillvalue=0))),
+            tuple(map(max, zip_longest(self.shares, other.shares, fillvalue=0.0))),
+            max(self.obstacle, other.obstacle),
+        )
+
+
 class Tiles(NamedTuple):
     tokens: int = 0  # of a tile, if the site ran in tiles
     room: int = 0  # the bytes that it then took
@@ -91,10 +107,7 @@ class Site:
     live: int = 0  # bytes of activations when it ends
     regions: list[str] = field(default_factory=list)
     saved: int = 0  # bytes of the tensors that it saves for backward
-    # For each level from 1 on: the bytes that it drops, and the share of `seconds` to rebuild them.
-    frees: list[int] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
-    obstacle: str = ""  # why it has no levels
+    levels: Droppable = Droppable()
     products: Deferrable = Deferrable()
     lookups: list[int] = field(default_factory=list)  # embeddings whose gradient adds in place
     chunk: int = 0  # the tokens that its loss took at a time, if that ran in chunks
@@ -120,9 +133,7 @@ class Site:
             max(self.live, other.live),
             self.regions or other.regions,
             max(self.saved, other.saved),
-            list(map(max, zip_longest(self.frees, other.frees, fillvalue=0))),
-            list(map(max, zip_longest(self.shares, other.shares, fillvalue=0.0))),
-            max(self.obstacle, other.obstacle),
+            self.levels.join(other.levels),
             Deferrable(
                 tuple(shares) if mine or theirs else (),
                 max(self.products.operand_share, other.products.operand_share),
@@ -158,8 +169,11 @@ class Trace:
         """
         if self.is_tiled != other.is_tiled:
             tiled, plain = (self, other) if self.is_tiled else (other, self)
-            unmeasured = dict[str, Any](peak=0, live=0, saved=0, frees=[], shares=[], input_bytes=0)
-            sites = [replace(site, **unmeasured) for site in plain.sites]
+            unmeasured = dict[str, Any](peak=0, live=0, saved=0, input_bytes=0)
+            sites = [
+                replace(site, levels=Droppable(obstacle=site.levels.obstacle), **unmeasured)
+                for site in plain.sites
+            ]
             joined = _joined(tiled, replace(plain, sites=sites, size=tiled.size))
             return replace(joined, optimizer_seconds=self.optimizer_seconds)
         return _joined(self, other)
@@ -177,7 +191,7 @@ class Trace:
         at = next((i for i, site in enumerate(self.sites) if site.kind == LOSS), len(self.sites))
         sites, held = list(self.sites), self.sites[-1].live
         start = max(at - 1, 0)
-        most = (sites[start - 1].live if start else 0) + max([0, *sites[start].frees])
+        most = (sites[start - 1].live if start else 0) + max([0, *sites[start].levels.frees])
         for index, site in enumerate(sites[start:], start):
             if index <= at + 1:
                 peak, live = min(site.peak, most), min(site.live, most)
@@ -213,6 +227,8 @@ class Trace:
             site.reads, site.writes = set(site.reads), set(site.writes)
             shares, *operands = site.products
             site.products = Deferrable._make([tuple(shares), *operands])
+            frees, times, obstacle = site.levels
+            site.levels = Droppable(tuple(frees), tuple(times), obstacle)
             site.tiles = Tiles(*site.tiles)
         return Trace(sites, Size(*data[1]))
 

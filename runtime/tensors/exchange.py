@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.memory.bits import as_bytes, checksum
 from fsdpc.runtime.tensors.owners import describe, meet, waiting
 from fsdpc.runtime.tensors.pieces import part_of
 
@@ -142,7 +143,7 @@ def match_replicas(tensor: DTensor) -> None:
     for group in _replica_groups(tensor) if part.numel() else ():
         sent = part.to(tensor.device_mesh.device_type).contiguous()
         with waiting(tensor):
-            dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
+            dist.broadcast(as_bytes(sent), group=group, group_src=0)
         part.copy_(sent)
 
 
@@ -152,14 +153,12 @@ def check_same_on_all_ranks(whole: Tensor, target: DTensor) -> None:
     Each rank keeps only its own rows, so most of a rank-specific value would be lost.
     """
     mesh = target.device_mesh
-    raw = whole.detach().contiguous().view(-1).view(torch.uint8)
-    # Two sums of the bytes, so that a change of order shows too.
-    digest = torch.stack([raw.sum(), raw[: len(raw) // 3].sum()]).to(mesh.device_type)
-    extremes = torch.cat([digest, -digest])
+    own = checksum(whole.clone() if whole.storage_offset() else whole)  # aligned as on all ranks
+    extremes = torch.tensor([own, -own], device=mesh.device_type)
     with waiting(target):
         for dim in range(mesh.ndim):
             dist.all_reduce(extremes, dist.ReduceOp.MAX, mesh.get_group(dim))
-    if not torch.equal(extremes[:2], -extremes[2:]):
+    if extremes.tolist() != [own, -own]:
         raise RuntimeError(
             f"A plain tensor that differs between the ranks was written to {describe(target)}. "
             "Give every rank the same tensor. To add each rank's own gradient, return it from an "

@@ -58,7 +58,7 @@ def defer_sync(late):
     assert (count(seen, REDUCE), count(seen, REDUCE, "blocks.0")) == (1, 3)
     pair.model.set_requires_gradient_sync(False)
     pair.loss(pair.model, 0).backward()
-    assert pair.model.head.weight.grad is None
+    assert not pair.model.head.weight.grad.any()
     pair.model.reset_iter_state()
     pair.model.set_requires_gradient_sync(True)
     pair.train()
@@ -311,3 +311,17 @@ def copy_as_ema(way):
 @pytest.mark.parametrize("way", ["by hand", "one line"])
 def test_a_deep_copy_is_independent_and_sharded(ranks, way):
     ranks(2).run(copy_as_ema, way)
+
+
+def replace_while_unsharded():
+    block = pair_of().train().model.blocks[0]
+    block.unshard()
+    block.up.weight = new = nn.Parameter(torch.zeros(17, 12, device=DEVICE))
+    block.reshard()
+    assert block.up.weight is new
+    with pytest.raises(RuntimeError, match="blocks.0.up.weight"):
+        block(models.rows(0))
+
+
+def test_a_parameter_that_is_replaced_while_unsharded_is_not_lost(ranks):
+    ranks(2).run(replace_while_unsharded)

@@ -13,6 +13,7 @@ from torch import nn
 import fsdpc
 from fsdpc.compiler.inspect import stats as module
 from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.profiling.peaks import known_card
 from fsdpc.runtime.profiling.usage import WINDOW
 from tests.support import models, sim
 from tests.support.oracle import shard
@@ -157,3 +158,9 @@ def test_an_image_is_one_token_and_its_flops_are_not_guessed(ranks):
 def test_a_plain_model_is_refused():
     with pytest.raises(TypeError, match="fsdpc.stats needs a model that fsdpc has sharded"):
         fsdpc.stats(nn.Linear(2, 2))
+
+
+def test_a_card_is_known_by_its_whole_number():
+    names = ["A100-SXM4-40GB", "A100 80GB PCIe", "H100 PCIe", "GeForce RTX 4090", "RTX A1000"]
+    found = [known_card(f"NVIDIA {name}") for name in names]
+    assert found[1:] == ["a100", "h100-pcie", "rtx4090", None] and found[0].startswith("a100")

@@ -226,7 +226,9 @@ def test_the_planner_recomputes_only_what_the_budget_asks(tied):
 def test_a_level_takes_a_gpus_time_to_write_what_it_frees(tied):
     site = next(each for each in tied.rehearsal(LONG).trace.sites if each.label == "blocks.1")
     rate = tied.hardware.device.memory_bytes_per_second
-    assert site.frees[0] and site.shares[0] * site.seconds >= site.frees[0] / rate
+    assert (
+        site.levels.frees[0] and site.levels.shares[0] * site.seconds >= site.levels.frees[0] / rate
+    )
 
 
 def test_fsdp2_gets_the_fastest_policy_that_fits_and_nothing_of_ours(tied):
@@ -236,7 +238,9 @@ def test_fsdp2_gets_the_fastest_policy_that_fits_and_nothing_of_ours(tied):
     assert fsdp2_of(tied, replace(LONG, budget=1000)) == replace(by_hand[-1], fits=False)
     for policy in POLICIES:
         plain = tied.rehearsal(replace(LONG, checkpointing=policy))
-        assert not plain.chunks_loss and not any(any(site.frees) for site in plain.trace.sites)
+        assert not plain.chunks_loss and not any(
+            any(site.levels.frees) for site in plain.trace.sites
+        )
 
 
 def test_the_text_says_what_is_recomputed(capsys):

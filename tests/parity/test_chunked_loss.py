@@ -21,8 +21,8 @@ from fsdpc.runtime.loss.lazy import LazyLogits
 from fsdpc.runtime.model.interceptor import model_state_for
 from fsdpc.runtime.profiling.recorder import Profiler
 from fsdpc.runtime.profiling.trace import Size
-from tests.runtime.test_budget import allocator_peak
 from tests.support import models, sim
+from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard, traffic
 from tests.support.ranks import DEVICE, Ranks
 
@@ -83,6 +83,12 @@ def by_sequence(logits, labels):
     return sum(map(F.cross_entropy, logits, labels)) / BATCH
 
 
+def focal(logits, labels):
+    """Its gradient is not finite at an ignored label."""
+    losses = flat(logits, labels, reduction="none")
+    return ((1 - (-losses).exp()) ** 0.5 * losses).mean()
+
+
 CHUNKED = {
     "mean": flat,
     "shifted": shifted,
@@ -92,6 +98,7 @@ CHUNKED = {
     "strided copy": lambda x, y: F.cross_entropy((x.permute(1, 2, 0) * 2)[::2], y.t()[::2]),
     "sum": lambda x, y: flat(x, y, reduction="sum") / (y >= 0).sum(),
     "none": lambda x, y: (flat(x, y, reduction="none") * (y.view(-1) % 3)).mean(),
+    "focal": focal,
     "smoothed": lambda x, y: flat(x, y, label_smoothing=0.2),
     "other ignore_index": lambda x, y: flat(x, y.clamp(min=7), ignore_index=7),
     "capped": lambda x, y: flat(torch.tanh(x / 0.7) * 3, y),
@@ -247,6 +254,18 @@ def chunk(name):
 @pytest.mark.parametrize("name", CHUNKED)
 def test_a_loss_in_the_script_is_chunked(ranks, name):
     ranks(2).run(chunk, name)
+
+
+def divide_by_no_labels():
+    def body(model, seed):
+        ids, labels = batch(seed)
+        CHUNKED["sum"](model(ids), labels if seed % 2 else torch.full_like(labels, -100)).backward()
+
+    Pair(tiny(), kernels=None).train(body)
+
+
+def test_a_batch_with_no_label_has_a_gradient_of_zero(ranks):
+    ranks(2).run(divide_by_no_labels)
 
 
 def chunk_head(head):

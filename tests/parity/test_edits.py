@@ -284,6 +284,8 @@ def write_in_hooks(form):
     pair.backward()
     with pytest.raises(RuntimeError, match="differs between the ranks.*gradient of head.weight"):
         weight.grad.add_(models.rows(pair.rank, 5))
+    with pytest.raises(RuntimeError, match="differs between the ranks"):  # only in their order
+        weight.grad.add_(torch.eye(12, device=DEVICE)[6 + pair.rank])
     pair.step()
     pair.check()
 

@@ -1,11 +1,15 @@
 """A layer that is one graph is one autograd node, and has a second derivative."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from tests.parity.test_tiles import always_tile
 from tests.support import models
-from tests.support.oracle import Pair
+from tests.support.oracle import Pair, shard
 
 
 def nodes_behind(loss):
@@ -76,3 +80,57 @@ def penalise(block, kernels, late, budget):
 )
 def test_a_gradient_penalty_goes_through_compiled_layers(ranks, block, kernels, late, budget):
     ranks(2).run(penalise, block, kernels, late, budget)
+
+
+class Drops(models.Block):
+    def forward(self, x):
+        return super().forward(checkpoint(nn.functional.dropout, x, use_reentrant=False))
+
+
+def penalise_a_hidden_draw():
+    with pytest.raises(RuntimeError, match="cannot run again: it draws random numbers"):
+        penalty(shard(models.Net(Drops)), 0)
+
+
+def test_a_penalty_never_sees_another_dropout_mask(ranks):
+    ranks(2).run(penalise_a_hidden_draw)
+
+
+class TwoStreams(models.Block):
+    def __init__(self, width, hidden):
+        super().__init__(width, hidden)
+        self.side = nn.Linear(width, width)
+
+    def forward(self, x, side):
+        return super().forward(x), self.side(side + x).tanh()
+
+
+class IgnoresOne(models.Net):
+    def forward(self, x, uses):
+        side, sides = x * 2, []
+        for block in self.blocks:
+            x, side = block(x, side)
+            sides.append(side)
+        return self.head(x + sum(sides[:uses]))
+
+
+def ignore_a_result(kernels, tiles):
+    def loss(model, seed):
+        return model(models.rows(seed, 32).view(2, 16, 12), 3 if pair.steps == 4 else 1).mean()
+
+    def body(model, seed):
+        for index in range(2):  # the second one's products add in place
+            loss(model, seed + 10 * index).backward()
+        assert (model.blocks[1].side.weight.grad is None) == (pair.steps != 4)
+
+    with always_tile() if tiles else contextlib.nullcontext():
+        pair = Pair(lambda: (IgnoresOne(TwoStreams), loss), kernels=kernels)
+        pair.train(body, steps=6, planned=False)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("kernels", "tiles"), [("eager", False), ("inductor", False), ("eager", True)]
+)
+def test_a_weight_that_feeds_only_an_unused_result_has_no_gradient(ranks, kernels, tiles):
+    ranks(2).run(ignore_a_result, kernels, tiles)

@@ -208,7 +208,7 @@ def write_to_an_early_alias(kind):
 
     pair = Pair(models.mlp, compile=compile).train()
     bias = weakref.ref(held.pop().untyped_storage())
-    held.pop().zero_()
+    held[0].copy_(held.pop().flip(0))  # the same values, in another order
     with pytest.raises(RuntimeError, match="shared memory with head.weight before"):
         pair.backward()
     pair.train()
@@ -253,15 +253,88 @@ def overwrite_an_activation(rows):
     model = shard(models.Net(Normed).bfloat16(), "inductor")
     seen = []
     model.blocks[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    for is_written in (False, False, False, True, False):
+    for step in range(6):
         loss = model(models.rows(0, rows).bfloat16()).sum()
-        seen.pop().data[0, 0] += is_written
+        given, is_written = seen.pop(), step in (3, 4)
+        given.data.copy_(given.flip(0) if is_written else given)
         with (
             pytest.raises(RuntimeError, match="input was changed") if is_written else nullcontext()
         ):
-            loss.backward()
+            loss.backward(inputs=list(model.parameters()) if step == 4 else None)
 
 
 @asserts_on_the_device
 def test_a_write_to_an_input_that_only_compiled_code_saves_raises(ranks):
     ranks(2).run(overwrite_an_activation, 3)
+
+
+class Gate(models.Block):
+    """Its kernels save a flat alias of its input, and one of its result."""
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh()).flatten(0, 1).sigmoid().view_as(x)
+
+
+def overwrite_what_autograd_saves():
+    model, seen = shard(models.Net(Gate), "inductor"), []
+    model.blocks[1].register_forward_hook(lambda _, args, out: seen.extend([args[0], out]))
+    x = models.rows(0).view(2, 4, 12)
+    for step in range(8):
+        loss = model(x).sum()
+        if is_written := step in (0, 6, 7):
+            seen[-1 if step == 7 else -2].detach().mul_(2)
+        with pytest.raises(RuntimeError, match="inplace") if is_written else nullcontext():
+            loss.backward()
+
+
+def test_a_write_to_a_saved_input_or_result_raises_as_in_one_process(ranks):
+    ranks(2).run(overwrite_what_autograd_saves)
+
+
+def halve_input_under_a_penalty(rows):
+    def body(model, seed):
+        y = model(x := models.rows(seed).requires_grad_(), rows, True)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        (slope.square().mean() + y.mean()).backward()
+
+    Pair(lambda: (Shares(Conditioned), None)).train(body, planned=False)
+
+
+def test_a_second_derivative_sees_the_input_as_it_was(ranks):
+    ranks(2, "cpu").run(halve_input_under_a_penalty, 8)
+
+
+class Binary(nn.Linear):
+    """A straight-through estimator, which edits a cast of its weight."""
+
+    def forward(self, x):
+        weight = self.weight.to(torch.bfloat16)
+        weight.t().data.sign_()
+        return nn.functional.linear(x.bfloat16(), weight).float() / 9
+
+
+def edit_a_cast():
+    def build():
+        net = models.Net()
+        net.blocks[1].up = Binary(12, 17, bias=False)
+        return net, models.square_loss
+
+    Pair(build, kernels=None).train()
+
+
+def test_backward_reads_a_cast_as_the_layer_edited_it(ranks):
+    ranks(2).run(edit_a_cast)
+
+
+def write_before_backward(kernels):
+    pair = Pair(models.mlp, kernels=kernels).train()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = pair.loss(pair.model, 0)
+    pair.model.blocks[1].down.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="blocks.1.down.weight changed between"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("kernels", [None, "eager"])
+def test_backward_never_casts_a_weight_that_has_changed(ranks, kernels):
+    ranks(2).run(write_before_backward, kernels)

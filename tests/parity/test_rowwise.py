@@ -4,6 +4,7 @@ import contextlib
 import copy
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -11,8 +12,8 @@ from torch.nn import functional as F
 
 import fsdpc
 from fsdpc.runtime.loss.head import Buffer
-from tests.runtime.test_budget import allocator_peak
 from tests.support import models
+from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard
 from tests.support.ranks import DEVICE, Ranks
 
@@ -129,6 +130,16 @@ def learned_temperature(model, ids):
     return ce(model(ids) * getattr(model, "_orig_mod", model).scale, ids)
 
 
+def temperature_in_place(model, ids):
+    (z := model(ids)).div_(getattr(model, "_orig_mod", model).scale)
+    return ce(z, ids)
+
+
+def unusual_arguments(model, ids):
+    assert torch.equal(z := model(ids), z * 1)
+    return model(ids).sum(numpy.int64(0)).square().mean()
+
+
 def operand_changes(model, ids):
     shift = torch.ones(2, 100, 1, device=DEVICE)
     moved = (z := model(ids)) + shift
@@ -155,7 +166,17 @@ def train_other(loss):
     Pair(build, kernels=None, memory_budget="min").train(planned=False)
 
 
-@pytest.mark.parametrize("loss", [learned_temperature, operand_changes, second_order, over_tokens])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        learned_temperature,
+        temperature_in_place,
+        unusual_arguments,
+        operand_changes,
+        second_order,
+        over_tokens,
+    ],
+)
 def test_other_uses_are_right(ranks, loss):
     ranks(2).run(train_other, loss)
 

@@ -55,6 +55,7 @@ def start_apart():
     torch.manual_seed(dist.get_rank())
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
     model[1].running_mean.normal_()
+    model.register_buffer("expanded", torch.rand(()).expand(1))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     shard(model)
     after = model.state_dict()

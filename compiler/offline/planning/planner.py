@@ -232,7 +232,7 @@ class Planner:
     def _may_fit(self, job: Job) -> bool:
         # Ranks do not share activations, and these are known without running a pass.
         sites = self.rehearsal(job).trace.sites
-        freed = sum(max([0, *site.frees]) + site.input_bytes for site in sites)
+        freed = sum(max([0, *site.levels.frees]) + site.input_bytes for site in sites)
         if max(site.live for site in sites) - freed > self.limit(job):
             return False
         peaks = map(self._lean_peaks, job.passes)

@@ -87,7 +87,7 @@ class _Search:
         """The planner's, unless it can free nothing of some layer."""
         with contextlib.suppress(PlanError):
             rehearsal = self.planner.rehearsal(planned := replace(start, checkpointing=AUTO))
-            freeing = {site.label for site in rehearsal.trace.sites if any(site.frees)}
+            freeing = {site.label for site in rehearsal.trace.sites if any(site.levels.frees)}
             if freeing.issuperset(rehearsal.layers):
                 return planned
             self.planner.rehearsal(full := replace(start, checkpointing=POLICIES[-1]))

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fsdpc.pretrained.together import listing
+from fsdpc.runtime.comm.memory.bits import as_bytes
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -63,7 +64,7 @@ class Stored:
     def write(self, tensor: Tensor, first_row: int = 0) -> None:
         with self.path.open("r+b") as file:
             file.seek(self._row_offset(first_row))
-            file.write(as_bytes(tensor.to("cpu", self.dtype).contiguous()).numpy().data)
+            file.write(as_bytes(tensor.to("cpu", self.dtype)).numpy().data)
 
     def _row_offset(self, row: int) -> int:
         return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -87,10 +88,6 @@ class HeldFile:
                 f"{self.name} was overwritten before the model that was loaded from it had read "
                 "all its weights. Save to another folder, or give fsdpc run --load whole."
             )
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def check_size(what: str, size: int) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.calls.inputs import sum_of_bits
+from fsdpc.runtime.comm.memory.bits import checksum
 from fsdpc.runtime.params.weight import Weight
 
 
@@ -51,7 +50,7 @@ class Aliases:
         storage = compat.storage_id(old)
         has_values = old.device == weight.comm.device and old.numel() and not old.is_meta
         if storage and has_values and compat.count_aliases(old) > 1:
-            self.held.setdefault(storage, []).append((weight, old.data, _checksum(old)))
+            self.held.setdefault(storage, []).append((weight, old.data, checksum(old)))
 
     def release(self) -> None:
         """Frees the memory that the script no longer holds."""
@@ -61,8 +60,8 @@ class Aliases:
 
     def check(self) -> None:
         for storage, olds in self.held.items():
-            for weight, old, checksum in olds:
-                if _checksum(old) != checksum:
+            for weight, old, before in olds:
+                if checksum(old) != before:
                     del self.held[storage]
                     raise RuntimeError(
                         f"A tensor that shared memory with {weight.name} before the model was "
@@ -70,8 +69,3 @@ class Aliases:
                         "view, .data or state dict after sharding, or .clone() it to keep a copy."
                     )
         self.release()
-
-
-def _checksum(tensor: Tensor) -> int:
-    with torch.no_grad(), compat.no_dispatch_modes():
-        return int(sum_of_bits(tensor.detach()))

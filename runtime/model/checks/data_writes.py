@@ -5,6 +5,7 @@ A write through `.data`, or through a pointer, leaves the version as it was, so 
 it. Comparing them costs time, so two kinds of call are let off. One is a single compiled graph,
 where every write changes the version unless a Triton kernel makes it. The other is an uncompiled
 call that asked for no such alias. To see that, it is given its weights as `Watched` tensors.
+Their 16-bit casts are watched too, because backward may only rebuild a cast that is unchanged.
 
 A GPU compares without making the host wait (params/comparisons.py). The error then comes at the end
 of the backward, or of a forward that has none, and so before any optimizer's step.
@@ -33,7 +34,7 @@ _watching: dict[int | None, tuple[Weight, set[Weight], int]] = {}
 
 
 class Watched(Tensor):
-    """A gathered weight, or a view of one. Any other result of an op on it is a plain tensor."""
+    """A gathered weight, its 16-bit cast, or a view of either. Other results of ops are plain."""
 
     @classmethod
     def __torch_function__(
@@ -58,9 +59,16 @@ compat.count_as_dense(Watched)
 def _follow(func: Callable[..., Any], args: Any, result: Any) -> None:
     if func in _UNTRACKED and (found := _watching.get(compat.storage_id(args[0]))):
         found[1].add(found[0])
+    elif func in _UNTRACKED and func is not Tensor.data_ptr:  # which a kernel needs to read it
+        vars(compat.view_base(args[0]))["is_exposed"] = True
     for each in result if type(result) is tuple else (result,):
-        if type(each) is Tensor and compat.storage_id(each) in _watching:
+        if type(each) is Tensor and (compat.storage_id(each) in _watching or _is_cast(each)):
             each.__class__ = Watched
+
+
+def _is_cast(tensor: Tensor) -> bool:
+    node = compat.view_base(tensor).grad_fn if tensor.itemsize == 2 else None
+    return node is not None and node.name() == "ToCopyBackward0"
 
 
 @contextlib.contextmanager

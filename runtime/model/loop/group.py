@@ -21,7 +21,7 @@ from fsdpc.runtime.execution.orders import RETURN
 from fsdpc.runtime.execution.program import Cursor
 from fsdpc.runtime.model.loop.meetings import Meetings
 from fsdpc.runtime.model.loop.reach import ABSENT
-from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, TENSOR, Key, Snapshot
+from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, Key, Snapshot
 from fsdpc.runtime.model.loop.threads import Threads
 from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.profiling.trace import BACKWARD, LOSS
@@ -207,10 +207,8 @@ class Group:
         try:
             self.iteration.calls.end_unplanned(check=False)
             if member.undo is not None:
-                changes = self.state.changes(member.undo, self.state.look())
-                if not self.state.by_value:  # BatchNorm's kernel, for one, moves no version
-                    changes += [k for k in member.undo if k.kind == TENSOR and k not in changes]
-                self.state.put(member.undo, [k for k in changes if k.kind not in (RANDOM, FIXED)])
+                present = self.state.look(anew=not self.state.by_value)
+                self.state.put(member.undo, self.state.to_restore(member.undo, present))
         except BaseException as error:  # the thread must live to pass the baton on
             self._fail(member, error)
             member.is_done = True
@@ -297,10 +295,7 @@ class Group:
         """Gives a member's backward the state as its own forward left it."""
         member.hidden, present, sees = {}, self.state.snapshot, member.sees
         if sees is not None and sees is not present:
-            keys = set(self.state.changes(sees, present))
-            if not self.state.by_value:
-                keys.update(k for k in sees if k.kind == TENSOR and sees[k] is not present[k])
-            keys = {k for k in keys - self.shared if k.kind not in (RANDOM, FIXED)}
+            keys = set(self.state.to_restore(sees, present)) - self.shared
             member.hidden = {key: present.get(key, ABSENT) for key in keys}
             self.state.put(sees, keys)
         self.watch.known = self.state.snapshot

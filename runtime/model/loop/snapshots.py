@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.comm.memory.bits import as_bytes, checksum, spanned
 from fsdpc.runtime.model.loop.generators import Generators
 from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
 from fsdpc.runtime.model.loop.settings import NAMES, SETTINGS
@@ -103,8 +104,7 @@ class SharedState:
     def _mark(self, tensor: Tensor) -> Any:
         if not (self.by_value or tensor.is_cpu):
             return compat.version(tensor), None
-        raw = tensor.detach().reshape(-1).view(torch.uint8)
-        return compat.version(tensor), raw.cpu().numpy().tobytes()
+        return compat.version(tensor), as_bytes(tensor).cpu().numpy().tobytes()
 
     def _fixed(self) -> Snapshot:
         found = {Key(FIXED, id(each)): compat.version(each) for each in self.large}
@@ -115,11 +115,10 @@ class SharedState:
             found[key] = each.tobytes() if is_small else is_array or len(each)
         return found | {Key(FIXED, 0): self.writes()}
 
-    def checksums(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, int]:
         """Of the tensors that are too large to copy, by name. The host waits for them."""
-        large = ((t, name) for t, name in self.reach.tensors.values() if not _is_small(t))
-        with compat.no_dispatch_at_all():
-            return {name: repr(each.sum().item()) for each, name in large if each.itemsize > 1}
+        tensors = self.reach.tensors.values()
+        return {name: checksum(spanned(t)) for t, name in tensors if not _is_small(t)}
 
     def _take(self) -> Snapshot:
         found = self._fixed()
@@ -146,6 +145,17 @@ class SharedState:
             return []
         keys = [*old, *(key for key in new if key not in old)]
         return [k for k in keys if not _is_same(k.kind, old.get(k, ABSENT), new.get(k, ABSENT))]
+
+    def to_restore(self, old: Snapshot, new: Snapshot) -> list[Key]:
+        """What `put` must write to turn `new` into `old`. Random generators are left as they are.
+
+        Where values are not compared, any small tensor may differ: BatchNorm's kernel, for one,
+        moves no version.
+        """
+        keys = self.changes(old, new)
+        if not self.by_value:
+            keys += [k for k in old if k.kind == TENSOR and old[k] is not new[k]]
+        return [key for key in dict.fromkeys(keys) if key.kind not in (RANDOM, FIXED)]
 
     def put(self, snapshot: Snapshot, keys: Collection[Key]) -> None:
         """Gives these things the values that they had in `snapshot`."""

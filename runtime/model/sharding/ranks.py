@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.communicator import Peers
+from fsdpc.runtime.comm.memory.bits import as_bytes
 from fsdpc.runtime.comm.startup.process_groups import spread_over_gpus
 from fsdpc.runtime.comm.transport import CustomTransport
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -89,9 +90,8 @@ def match_slices(weights: Sequence[Weight], peers: Peers) -> None:
             steps = [rank - dist.get_rank() for row in weight.comms.table for rank in row]
             comm = peers.comm_over([sorted(in_same_place(steps, peers.ranks))])
             if (shard := compat.local(weight.param).detach()).numel() and not shard.is_meta:
-                sent = shard.to(peers.device)
-                raw = sent.view(-1).view(torch.uint8)
-                dist.broadcast(raw, group=comm.transport.group, group_src=0)
+                sent = shard.to(peers.device).contiguous()
+                dist.broadcast(as_bytes(sent), group=comm.transport.group, group_src=0)
                 shard.copy_(sent)
 
 

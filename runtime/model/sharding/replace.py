@@ -18,6 +18,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.comm.channel import Ranks, if_equal
 from fsdpc.runtime.comm.communicator import Peers
 from fsdpc.runtime.comm.errors import RanksDisagree
+from fsdpc.runtime.comm.memory.bits import as_bytes
 from fsdpc.runtime.execution.coordinator import Coordinator
 from fsdpc.runtime.model import parameter
 from fsdpc.runtime.model.sharding.cuts import Cut
@@ -189,7 +190,6 @@ def _from_first_rank(tensor: Tensor, comms: MeshComms, peers: Peers) -> Tensor:
     tensor = tensor.detach().to(peers.device)
     if tensor.numel() and not tensor.is_sparse and not peers.alone:
         tensor = tensor.contiguous()
-        raw = tensor.view(-1).view(torch.uint8)
         for comm in filter(None, (comms.comm, comms.replica_comm)):
-            dist.broadcast(raw, group=comm.transport.group, group_src=0)
+            dist.broadcast(as_bytes(tensor), group=comm.transport.group, group_src=0)
     return tensor

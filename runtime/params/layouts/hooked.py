@@ -34,10 +34,6 @@ def has_hooks(tensor: Tensor) -> bool:
     return all(hasattr(type(tensor), name) for name in needed)
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
-
-
 class Packing:
     """Where the tensors of one gather lie in its buffer, and what wraps them."""
 
