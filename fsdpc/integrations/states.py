@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.optim import Optimizer
 
-from fsdpc.pretrained.load import load_pretrained
+from fsdpc.pretrained.load import load_weights
 
 
 def _numbered(stem: str, index: int, suffix: str) -> str:
@@ -48,7 +48,7 @@ def load_model(model: nn.Module, folder: Path, index: int = 0) -> bool:
         ("pytorch_model", ".bin"),
     ):
         if (whole := folder / _numbered(stem[0], index, stem[1])).is_file():
-            load_pretrained(model, whole)
+            load_weights(model, whole, resumes=True)
             return True
     return False
 

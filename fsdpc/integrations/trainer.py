@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.utils import can_return_loss, find_labels
 
@@ -17,7 +17,7 @@ from fsdpc.compiler.inspect.stats import stats
 from fsdpc.integrations import internals, parallel, states
 from fsdpc.integrations.accelerator import beneath, prepare_accelerator
 from fsdpc.integrations.accumulation import StepLoop
-from fsdpc.pretrained.load import load_pretrained
+from fsdpc.pretrained.load import load_weights
 from fsdpc.pretrained.save import save_pretrained
 from fsdpc.pretrained.together import settled_state, together
 from fsdpc.runtime import compat
@@ -81,6 +81,11 @@ def _is_of_sentences(trainer: Any) -> bool:
     )
 
 
+def _has_own_save(model: Any) -> bool:
+    stock = PreTrainedModel.save_pretrained
+    return isinstance(model, PreTrainedModel) and type(model).save_pretrained is not stock
+
+
 class ShardedTrainer(Trainer):
     """`internals.py` gives some of these methods their private names."""
 
@@ -98,7 +103,9 @@ class ShardedTrainer(Trainer):
         if state.serves_lone_ranks() and not lone.have_all_come(state.coordinator, "save_model"):
             if self.args.should_save:
                 internals.write_state_dict(self, folder, self.model.state_dict())
-        elif not internals.has_own_writer(self, ShardedTrainer) or state.params.is_partitioned:
+        elif state.params.is_partitioned or not (
+            internals.has_own_writer(self, ShardedTrainer) or _has_own_save(self.model)
+        ):
             internals.write_model(self, folder)
         else:  # a subclass writes files of its own, which only the first rank does under DDP
             with together(state, "save_model"), mock.patch.object(self, "saves_alone", True):
@@ -130,6 +137,7 @@ class ShardedTrainer(Trainer):
         if state_dict is None and self.saves_alone:
             state_dict = self.model.state_dict()
         if state_dict is not None:
+            state_dict = lone.on_host(state_dict) if _has_own_save(self.model) else state_dict
             internals.write_state_dict(super(), output_dir, state_dict)
             return
         folder = Path(output_dir or self.args.output_dir)
@@ -164,7 +172,7 @@ class ShardedTrainer(Trainer):
         folder = Path(checkpoint)
         has_export = any(folder.glob("*.safetensors")) or any(folder.glob("*/*.safetensors"))
         if has_export or not states.load_model(model, folder):
-            load_pretrained(model, folder)
+            load_weights(model, folder, resumes=True)
 
     def load_best_model(self) -> None:
         internals.load_model(self, self.state.best_model_checkpoint)

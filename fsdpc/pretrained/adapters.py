@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fsdpc.pretrained import internals, shards
 from fsdpc.pretrained.buffers import seeded
 from fsdpc.pretrained.checkpoint import ADAPTER, Adapter
-from fsdpc.pretrained.conversions import as_named
+from fsdpc.pretrained.conversions import as_named, is_transformers
 from fsdpc.pretrained.filling import Filling
 from fsdpc.pretrained.skeleton import Skeleton
 from fsdpc.pretrained.storage import files
@@ -24,13 +24,34 @@ from fsdpc.runtime.model.state import ModelState
 _PREFIX = "base_model.model."  # of the keys in an adapter's file
 # Settings that change what an adapter's tensors mean, but not their shapes.
 _SETTINGS = (
-    *("peft_type", "lora_alpha", "alpha_pattern", "use_rslora"),
+    *("peft_type", "lora_alpha", "alpha", "scaling", "alpha_pattern", "use_rslora"),
     *("trainable_token_indices", "alora_invocation_tokens"),
 )
+_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def adapter_names(model: nn.Module) -> list[str]:
-    return list(getattr(model, "peft_config", None) or ())
+    configs = getattr(model, "peft_config", None)
+    return list(configs) if isinstance(configs, Mapping) else []
+
+
+def _saves_own_adapters(model: nn.Module) -> bool:
+    """False if they were injected, and so its own save, if it has one, writes the base too."""
+    is_added = is_transformers(model) and internals.saves_adapters(model)
+    return is_added or hasattr(type(model), "get_base_model")
+
+
+def needs_only_adapters(model: nn.Module) -> bool:
+    """Whether to save its adapters alone. Injected ones are not enough if the base trains too."""
+    if not adapter_names(model) or _saves_own_adapters(model):
+        return bool(adapter_names(model))
+    return not any(real.requires_grad for _, real in Skeleton(model, True).pairs.values())
+
+
+def rewriting_scheme(config: Any) -> str | None:
+    """The config's way to start an adapter, if that subtracts the start from the base weights."""
+    scheme = str(config.get("init_lora_weights"))
+    return scheme if scheme.lower().startswith(_REWRITING) else None
 
 
 def fresh_adapters(model: Any, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -73,6 +94,9 @@ def adapter_filling(model: nn.Module, name: str, adapter: Adapter, source: str) 
         own = getattr(skeleton.root.peft_config[name], setting, None)
         if (saved := adapter.config.get(setting, own)) != own and (saved or own):
             problems.insert(0, f"{setting} is {own!r} in the model but {saved!r} in the checkpoint")
+    own, saved = map(rewriting_scheme, (vars(skeleton.root.peft_config[name]), adapter.config))
+    if own != saved:
+        problems.insert(0, f"init_lora_weights is {own or saved!r} in only one of them")
     if problems:
         raise ValueError(
             f"{source!r} does not fit the model's adapter {name!r}: {listing(problems)}. Build the "
@@ -136,10 +160,9 @@ def write_adapters(
 def _write(root: Any, staging: Path) -> None:
     from peft import get_peft_model_state_dict
 
-    if hasattr(type(root), "get_base_model") or internals.saves_adapters(root):
+    if _saves_own_adapters(root):
         root.save_pretrained(str(staging))
         return
-    # Its layers were injected, so its own save, if it has one, would write the base too.
     for name, config in root.peft_config.items():
         folder = staging if name == "default" else staging / name
         config.save_pretrained(str(folder))

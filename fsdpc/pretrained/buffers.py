@@ -41,7 +41,8 @@ def _initialised(model: nn.Module, start: int) -> list[tuple[Tensor, Tensor]]:
         owner, before = module if is_transformers(module) else owner, len(slots)
         table = compat.buffer_table(module)
         for name in sorted(compat.transient_buffers(module)):
-            if owner is not None and table.get(name) is not None:
+            # A module that two paths lead to has its buffers off meta at the second visit.
+            if owner is not None and table.get(name) is not None and table[name].is_meta:
                 slots.extend((real, table, name) for real in skeleton.destinations(table[name]))
                 table[name] = torch.full_like(table[name], start, device="cpu")
         for child in module.children():

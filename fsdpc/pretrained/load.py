@@ -5,12 +5,18 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fsdpc.pretrained import internals, shards
-from fsdpc.pretrained.adapters import adapter_filling, adapter_names, fresh_adapters
+from fsdpc.pretrained.adapters import (
+    adapter_filling,
+    adapter_names,
+    fresh_adapters,
+    rewriting_scheme,
+)
 from fsdpc.pretrained.buffers import computed_buffers
 from fsdpc.pretrained.checkpoint import open_checkpoint
 from fsdpc.pretrained.conversions import as_named
@@ -19,6 +25,7 @@ from fsdpc.pretrained.skeleton import Skeleton, on_meta
 from fsdpc.pretrained.storage.formats import Entry
 from fsdpc.pretrained.together import listing, settled_state, together
 from fsdpc.runtime import compat
+from fsdpc.runtime.model.materialise import is_empty
 from fsdpc.runtime.params.weight import check_not_quantized
 from fsdpc.runtime.tensors.owners import weight_of
 
@@ -33,6 +40,11 @@ def load_pretrained(model: nn.Module, name_or_folder: str | os.PathLike[str]) ->
     `name_or_folder` is a model on the Hugging Face hub, a folder, a file or an index. A checkpoint
     that does not fit raises on every rank, and leaves the model as it was.
     """
+    load_weights(model, name_or_folder, resumes=False)
+
+
+def load_weights(model: nn.Module, source: str | os.PathLike[str], resumes: bool) -> None:
+    """A job that `resumes` keeps the values that it has in buffers which no checkpoint holds."""
     model_state = settled_state(model, _WHAT)
     with torch.no_grad(), compat.no_torch_function():
         # Drawn from a copy of the generator, so that loading does not shift the script's numbers.
@@ -41,7 +53,7 @@ def load_pretrained(model: nn.Module, name_or_folder: str | os.PathLike[str]) ->
                 _WHAT, int(torch.randint(1 << 31, (), device="cpu"))
             )
         with together(model_state, _WHAT):
-            load = _Load(compat.unwrap(model), name_or_folder, seed)
+            load = _Load(compat.unwrap(model), source, seed, resumes)
         is_first = torch.distributed.get_rank() == model_state.peers.ranks[0]
         if load.unused and is_first:
             warnings.warn(
@@ -55,7 +67,9 @@ def load_pretrained(model: nn.Module, name_or_folder: str | os.PathLike[str]) ->
 class _Load:
     """Building one changes nothing, and raises for all that can be known beforehand."""
 
-    def __init__(self, model: nn.Module, source: str | os.PathLike[str], seed: int) -> None:
+    def __init__(
+        self, model: nn.Module, source: str | os.PathLike[str], seed: int, resumes: bool
+    ) -> None:
         self.model, self.seed = model, seed
         checkpoint = open_checkpoint(source, adapter_names(model))
         self.source = os.fspath(source)
@@ -63,19 +77,27 @@ class _Load:
             check_not_quantized(map(weight_of, model.parameters()), "be loaded by this function")
         self.unused = [f"the adapter {name}" for name in checkpoint.left_out]
         self.fillings = [self._whole(checkpoint.model)] if checkpoint.model else []
-        self.buffers = computed_buffers(model) if checkpoint.model else []
+        buffers = computed_buffers(model) if checkpoint.model else []
+        self.buffers = [each for each in buffers if not resumes or is_empty(each[0])]
         for name, adapter in checkpoint.adapters.items():
             self.fillings.append(adapter_filling(model, name, adapter, self.source))
         self._check_nothing_stays_on_meta(bool(checkpoint.model))
 
     def _whole(self, stored: dict[str, Entry]) -> Filling:
         skeleton = Skeleton(self.model, without_adapters=True)
-        filling = Filling(skeleton, skeleton.state(), stored)
+        filling = base = Filling(skeleton, skeleton.state(), stored)
         if filling.missing():
             # A state dict that includes adapters has PEFT's wrappers in its keys.
             wrapped = Skeleton(self.model)
             other = Filling(wrapped, wrapped.state(), stored, as_named)
             filling = min(filling, other, key=lambda each: len(each.unused()))
+        for name in adapter_names(self.model) if filling is base else ():
+            if scheme := rewriting_scheme(vars(cast(Any, self.model).peft_config[name])):
+                raise ValueError(
+                    f"The adapter {name!r} has init_lora_weights={scheme!r}, which changes the "
+                    f"base weights, and loading {self.source!r} would undo that. Load the base "
+                    "before get_peft_model or PeftModel.from_pretrained, and then shard."
+                )
         root = skeleton.root
         optional = internals.may_be_missing(root)
         missing = [name for name in filling.missing() if not _matches(optional, name)]

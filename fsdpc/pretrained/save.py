@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fsdpc.pretrained import folder as folders
 from fsdpc.pretrained import shards
-from fsdpc.pretrained.adapters import adapter_names, write_adapters
+from fsdpc.pretrained.adapters import adapter_names, needs_only_adapters, write_adapters
 from fsdpc.pretrained.checkpoint import DIFFUSERS
 from fsdpc.pretrained.conversions import Conversion, is_diffusers, is_transformers, match, revert
 from fsdpc.pretrained.skeleton import Skeleton, on_meta
@@ -46,7 +46,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                     )
                 if dist.get_rank() == model_state.peers.ranks[0]:
                     staging = folders.begin(folder)
-            if adapter_names(model):
+            if needs_only_adapters(model):
                 write_adapters(model_state, model, staging, _WHAT)
             else:
                 _write_model(model_state, model, staging)

@@ -46,11 +46,16 @@ class Skeleton:
 
     def saved_state(self) -> dict[str, Tensor]:
         """A tie is stored once only if transformers knows to restore it."""
-        state = self.state()
+        state, skipped = self.state(), internals.never_saved(self.root)
+        for name, value in self.root.state_dict().items():
+            if not (name in state or name in skipped or value is None):
+                raise ValueError(
+                    f"The state dict's {name} is a {type(value).__name__}, and safetensors holds "
+                    "only tensors. Make it a buffer, or use torch.distributed.checkpoint."
+                )
         for name, source in (getattr(self.root, "all_tied_weights_keys", None) or {}).items():
             if name != source and name in state and state[name] is state.get(source):
                 del state[name]
-        skipped = internals.never_saved(self.root)
         return {name: tensor for name, tensor in state.items() if name not in skipped}
 
     def _module(self, module: nn.Module) -> nn.Module:

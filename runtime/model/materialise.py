@@ -34,8 +34,9 @@ def keep_on_host(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
 
 
 def check_initialised(model: nn.Module) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
     with compat.no_torch_function():
-        empty = _still_empty(model)
+        empty = [name for name, each in tensors if not each.is_meta and is_empty(each)]
     if empty:
         raise RuntimeError(
             f"{', '.join(empty[:5])}{' and more' * (len(empty) > 5)} came from the meta device "
@@ -45,16 +46,12 @@ def check_initialised(model: nn.Module) -> None:
         )
 
 
-def _still_empty(model: nn.Module) -> list[str]:
-    """The tensors of which this rank's part is as `to_empty` left it."""
-    names = []
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        part, poison = _local(tensor), _poison(tensor)
-        if poison is not None and part.numel() and not part.is_meta:
-            untouched = part.isnan() if part.is_floating_point() else part == poison
-            if untouched.all():
-                names.append(name)
-    return names
+def is_empty(tensor: Tensor) -> bool:
+    """Whether it is on `meta`, or this rank's part of it is as `to_empty` left it."""
+    part, poison = _local(tensor), _poison(tensor)
+    if part.is_meta or poison is None or not part.numel():
+        return part.is_meta
+    return bool((part.isnan() if part.is_floating_point() else part == poison).all())
 
 
 def _local(tensor: Tensor) -> Tensor:

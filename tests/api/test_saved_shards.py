@@ -28,7 +28,11 @@ def save_in_a_loop(folder):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         dist.all_reduce(torch.ones(3, device=DEVICE))
         pair.step()
+    for name in "abc":  # each begins before the last has ended
+        saving = dcp.async_save({name: pair.model.head.weight}, checkpoint_id=f"{folder}/{name}")
     saving.result()
+    dcp.load(found := {"b": torch.empty(5, 12, device=DEVICE)}, checkpoint_id=f"{folder}/b")
+    torch.testing.assert_close(found["b"], pair.oracle.head.weight)
     assert "DTensor" in repr(pair.model.to(DEVICE).head.weight)
     assert not any(weight.loans.is_out for weight in pair.model_state.weights)
     dcp.load(found := copy.deepcopy(pair.oracle.state_dict()), checkpoint_id=f"{folder}/11")

@@ -146,6 +146,24 @@ def test_only_the_first_rank_runs_a_subclasss_writer(ranks, tmp_path):
     assert_same(ranks(1).run(exported, tmp_path / "final", False)[0], weights, 0)
 
 
+def with_a_models_own_save(folder):
+    net = jobs.model()
+
+    class Own(type(net)):
+        def save_pretrained(self, folder, **settings):
+            super().save_pretrained(folder, **settings)
+            torch.save(0.3, f"{folder}/temperature.pt")
+
+    net.__class__ = Own
+    return jobs.plain(folder, net, max_steps=1)
+
+
+def test_a_models_own_save_runs(ranks, tmp_path):
+    found, _ = ranks(2).run(train, with_a_models_own_save, tmp_path)
+    assert torch.load(tmp_path / "final/temperature.pt") == 0.3
+    assert_same(ranks(1).run(exported, tmp_path / "final", False)[0], found["weights"], 0)
+
+
 def with_own_step(folder, **changes):
     from transformers import Trainer
 

@@ -6,6 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from fsdpc.runtime.tensors import exchange
 from fsdpc.runtime.tensors.chunks import is_strided
 from fsdpc.runtime.tensors.sharded import ShardedTensor, without_loans
 
-_SAVING_GROUPS: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+# For each world: the group of the saving threads, and the future of the latest save.
+_SAVING_GROUPS = weakref.WeakKeyDictionary[Any, tuple[dist.ProcessGroup, list[Any]]]()
 
 
 def _compare_steps(settings: dict[str, Any]) -> bool:
@@ -46,11 +48,15 @@ def _save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _save_later(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The saving thread gets a group of its own, or its messages would pair with the script's."""
-    if _compare_steps(kwargs) and kwargs.get("process_group") is None:
-        if (world := dist.group.WORLD) not in _SAVING_GROUPS:
-            _SAVING_GROUPS[world] = host_group(range(dist.get_world_size()), torch.device("cpu"))
-        kwargs["process_group"] = _SAVING_GROUPS[world]
-    return stock(*args, **kwargs)
+    if not _compare_steps(kwargs) or kwargs.get("process_group") is not None:
+        return stock(*args, **kwargs)
+    if (world := dist.group.WORLD) not in _SAVING_GROUPS:
+        _SAVING_GROUPS[world] = host_group(range(dist.get_world_size()), torch.device("cpu")), []
+    group, running = _SAVING_GROUPS[world]
+    futures.wait(running)  # two saves' messages would pair with each other's too
+    response = stock(*args, **kwargs | {"process_group": group})
+    running[:] = [getattr(response, "upload_completion", response)]
+    return response
 
 
 def _stage(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
