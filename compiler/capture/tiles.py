@@ -322,7 +322,8 @@ class Run:
     def _new(self, node: Node) -> Tensor:
         value, shape = node.meta["val"], self.found.shapes[node]
         strides = self.found.concrete(value.stride())
-        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        # An expanded dimension goes outermost, since attention needs its last one innermost.
+        order = sorted(range(len(shape)), key=lambda dim: -(strides[dim] or math.inf))
         dtype = value.dtype
         if is_sum := node not in self.found.axes:
             dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype

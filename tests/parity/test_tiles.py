@@ -88,6 +88,20 @@ def test_shapes_lengths_frozen_weights_and_eager_attention(ranks, tokens, settin
     ranks(2).run(train_tiled, "eager", tokens, *settings)
 
 
+def tile_one_kv_head():
+    def loss(model, seed):
+        ids = models.tokens(seed, 2, 11)
+        return model(input_ids=ids, labels=ids, attention_mask=ids.cumsum(1) > 20).loss
+
+    with always_tile(6):
+        pair = Pair(lambda: (models.llama(2, num_key_value_heads=1)[0], loss)).train(steps=4)
+    assert "in tiles" in str(fsdpc.explain(pair.model))
+
+
+def test_keys_that_are_expanded_over_the_heads(ranks):
+    ranks(2).run(tile_one_kv_head)
+
+
 def test_on_the_simulator(ranks):
     ranks(2, "sim").run(train_tiled, "eager", 4, "llama", 2, [9])
 
