@@ -426,3 +426,26 @@ def hook_backward_late():
 
 def test_a_backward_that_changes_state_ends_the_jamming(ranks):
     ranks(2).run(hook_backward_late)
+
+
+def freezes_for_one_pass(model, seed):
+    model.head.requires_grad_(False)
+    first = square_loss(model, seed)
+    model.head.requires_grad_(True)
+    return first + square_loss(model, seed + 5)
+
+
+def freezes_every_other(model, seed):
+    model.head.requires_grad_(seed // 10 % 2 == 1)
+    return square_loss(model, seed)
+
+
+def toggle_requires_grad(loss):
+    with always_jam():
+        loop = Loop(deep(), loss, kernels=None).train()
+    assert re.search("backward alone .* requires_grad", loop.text), loop.text
+
+
+@pytest.mark.parametrize("loss", [freezes_for_one_pass, freezes_every_other])
+def test_each_microbatch_keeps_its_own_frozen_weights(ranks, loss):
+    ranks(2).run(toggle_requires_grad, loss)

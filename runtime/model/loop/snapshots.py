@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, starmap
 from typing import Any, NamedTuple
@@ -62,6 +63,27 @@ class _Tables:
         return self.listed
 
 
+class _Trainable:
+    """Shows the weights' `requires_grad` as one attribute, which a snapshot can put back."""
+
+    __slots__ = ("params",)
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self.params = [weight.param for weight in weights]
+
+    @property
+    def flags(self) -> str:
+        with compat.no_torch_function():
+            flags = bytes(map(operator.attrgetter("requires_grad"), self.params))
+        return sys.intern(flags.hex())  # snapshots compare by identity
+
+    @flags.setter
+    def flags(self, value: str) -> None:
+        with compat.no_torch_function():
+            for param, flag in zip(self.params, bytes.fromhex(value), strict=True):
+                param.requires_grad = bool(flag)
+
+
 class SharedState:
     """`look` returns the same snapshot until something changes, which it checks quickly."""
 
@@ -91,6 +113,8 @@ class SharedState:
         self.tables = _Tables([each for each, _ in reach.dicts.values()])
         self.sequences = [each for each, _ in reach.sequences.values()]
         reach.attributes |= {(id(SETTINGS), name): (SETTINGS, name) for name in NAMES}
+        trainable = _Trainable(weights)
+        reach.attributes[id(trainable), "flags"] = trainable, "a parameter's requires_grad"
         self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
         self.marks, self.snapshot = self._marks(), self._take()
 
