@@ -85,7 +85,7 @@ class FSDPModule(fsdp.FSDPModule):
         already.
         """
         model_state = _state(self)
-        model_state.coordinator.gradients.forget_all()
+        model_state.coordinator.gradients.forget(model_state.weights)
         model_state.reshard()
         model_state.drop_kept_weights()
 

@@ -34,7 +34,7 @@ _NEEDED = """
     torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER
     torch._dynamo.symbolic_convert:InstructionTranslator.current_tx
     torch._dynamo:config.skip_nnmodule_hook_guards torch._dynamo:config.recompile_limit
-    torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    torch._dynamo:config.skip_fwd_side_effects_in_bwd_under_checkpoint torch._dynamo:config.patch
     torch._functorch.partitioners:min_cut_rematerialization_partition
     torch._functorch._aot_autograd.descriptors:PlainAOTInput
     torch._C:_are_functorch_transforms_active torch._C:_autograd._pop_saved_tensors_default_hooks

@@ -97,8 +97,8 @@ class Region:
         def before_split(joint: torch.fx.Graph) -> None:
             unsaved.update(unsaved_inputs(joint, activations) - weights)
             derived.update(unsaved_inputs(joint, ()) & weights)
-            # Such a Function may give a gradient that depends on no result's, as an auxiliary loss.
-            if not compat.has_custom_function(graph):
+            # A custom backward may add a term that no result's gradient scales: an auxiliary loss.
+            if not compat.has_custom_backward(graph):
                 self.sources.update(compat.gradient_sources(joint))
             self.only_cast.update(unsaved_inputs(joint, ()) - weights - unsaved)
             _recompute_casts(weights, joint)

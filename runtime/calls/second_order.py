@@ -53,6 +53,8 @@ class Rerun:
         self.obstacle = graph.obstacle
         # A checkpoint or an offloading hook is there to free the inputs too.
         keeps = graph.was_needed or (graph.has_small_inputs and not has_foreign_hooks())
+        # A steady step makes no copy for a second derivative that no step has asked for.
+        copies = graph.was_needed or iteration is None or iteration.program is None
         owners = iteration.calls.open if iteration else {}
         parked = iteration.meter.activations.parked if iteration else {}
         for at, each in enumerate(args):
@@ -73,7 +75,7 @@ class Rerun:
                 self.held[at] = each.clone()
             elif parked and (away := parked.get(compat.storage_id(each))):
                 self.held[at] = _Away(away.note(each), each)
-            elif at in graph.unsaved and not (each.requires_grad or each.is_meta):
+            elif copies and at in graph.unsaved and not (each.requires_grad or each.is_meta):
                 self.held[at] = own_copy(iteration, each)
             else:
                 self.versions[at] = compat.version(each)

@@ -86,6 +86,7 @@ class UnitCall:
     def again(self, weights: Sequence[Weight]) -> UnitCall:
         """Repeats this call for some of its weights, in a backward that makes a graph."""
         self.saved |= dict.fromkeys(weights)
+        self.rebuilds_from_weights = True
         self._check_saved()
         return UnitCall(self.iteration, self.params, self.name, weights, self)
 
@@ -113,7 +114,7 @@ class UnitCall:
                 "cannot be differentiated. Use torch.autograd.grad for the inputs alone."
             )
         held = iteration.coordinator.gradients
-        is_accumulating = held.pending or held.in_flight or not held.scope.selective
+        is_accumulating = held.held or held.in_flight or not held.scope.selective
         if compat.backward_is_selective() and is_accumulating:
             raise RuntimeError(
                 f"The gradients of {self.label!r} were asked for by name (autograd.grad, or "
@@ -166,9 +167,8 @@ class UnitCall:
         with compat.no_torch_function():
             for weight in self.saved:
                 # One process's backward sees a write through `.data`, unless it saved a cast.
-                is_cast = self.rebuilds_from_weights or weight.compute_dtype != weight.dtype
                 then, now = self.marks[weight][0], weight.stamp()
-                if then[0] != now[0] or (is_cast and then != now):
+                if then[0] != now[0] or (self.rebuilds_from_weights and then != now):
                     raise RuntimeError(MODIFIED.format(f"the parameter {weight.name}"))
                 group = weight.group
                 if not group.unshard_in_backward and group.reshard_after_forward is not False:

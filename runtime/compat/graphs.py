@@ -35,6 +35,9 @@ scatters = (
 )
 
 
+_STOCK_MODULES = ("torch", "_operator", "builtins", "math", "", "None")
+
+
 def is_plain_fake(tensor: Tensor) -> bool:
     return type(tensor) is torch._subclasses.FakeTensor and tensor.layout == torch.strided
 
@@ -129,8 +132,21 @@ def has_checkpoint(graph: GraphModule) -> bool:
     return _calls(graph, "activation_checkpoint")
 
 
-def has_custom_function(graph: GraphModule) -> bool:
-    return _calls(graph, "autograd_function_apply")
+def has_custom_backward(graph: GraphModule) -> bool:
+    """Whether Dynamo's graph calls an autograd Function, a custom op or an untraced function."""
+    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
+    return _calls(graph, "autograd") or any(
+        str(getattr(node.target, "__module__", "")).partition(".")[0] not in _STOCK_MODULES
+        or _is_custom_op(node.target)
+        for each in modules
+        for node in each.graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def _is_custom_op(target: Any) -> bool:
+    is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and not str(target).startswith("aten.")
 
 
 def has_triton_kernel(graph: GraphModule) -> bool:

@@ -101,12 +101,14 @@ def shard(
 def set_precision(model_state: ModelState, policy: MixedPrecisionPolicy) -> None:
     """Gives a trainer's `policy` to the groups that have none, and drops the plans made so far.
 
-    Layers and single modules cast their inputs. Any other may take labels or timesteps.
+    Layers and single modules cast their inputs. Any other may take labels or timesteps. A CPU's
+    autocast leaves norms out, so there the parts that may hold one cast too.
     """
     groups = [each for each in model_state.params.groups if each.policy == MixedPrecisionPolicy()]
+    casting = ("layer", "part") if model_state.peers.device.type == "cpu" else ("layer",)
     for each in model_state.boundaries:
         if each.group in groups and any(True for _ in each.unit.module.children()):
-            each.leaves_casts_to_autocast = each.unit.role != "layer" or not each.unit.name
+            each.leaves_casts_to_autocast = each.unit.role not in casting or not each.unit.name
     for group in groups:
         model_state.reshard(group)
         group.policy = policy

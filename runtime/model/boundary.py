@@ -106,10 +106,11 @@ class Boundary:
         return output
 
     def _autocast_casts(self) -> bool:
-        """A trainer turns autocast on inside the model's own forward."""
-        return self.leaves_casts_to_autocast and (
-            not self.unit.name or torch.is_autocast_enabled(self.group.mesh.device_type)
-        )
+        """A trainer turns autocast on by replacing the model's `forward`."""
+        if not self.leaves_casts_to_autocast:
+            return False
+        is_wrapped = not self.unit.name and "forward" in vars(self.unit.module)
+        return is_wrapped or torch.is_autocast_enabled(self.group.mesh.device_type)
 
     def is_worth_compiling(self, args: tuple[Any, ...]) -> bool:
         least = self.least_bytes

@@ -33,6 +33,13 @@ def check_write(grad: Tensor, op: str, covers_all: bool) -> None:
     vars(grad)["held"] = _ZEROED
 
 
+def check_read(grad: Tensor, op: str) -> None:
+    if vars(grad).get("held") == _HELD:
+        raise RuntimeError(
+            f"{op} would read gradients that no_sync() has not reduced yet. {_SYNC_FIRST}"
+        )
+
+
 def _check_dense(weight: Weight, gradient: Tensor) -> None:
     if gradient.is_sparse:
         raise RuntimeError(
@@ -56,6 +63,7 @@ class ScopeState:
     no_sync: bool = False
     selective: bool = False  # the backward is `autograd.grad`, or `backward(inputs=...)`
     postpones: bool = False  # another backward follows, so one reduction may stay in flight
+    used_anywhere: int = 0  # a bitmask of weights' ids, once the ranks have merged their flags
     reduces_at_close: bool = False  # reductions that no program offers wait for the scope's end
 
 
@@ -150,6 +158,7 @@ class Gradients:
         Returns the weights whose reduction is complete.
         """
         used, unsent = (int(each, 16) for each in flags)
+        self.scope.used_anywhere = used
         while self.copying_out:
             self._land_oldest()
         self.copies_out.clear()
@@ -175,7 +184,8 @@ class Gradients:
                     compat.local(grad).add_(compat.local(reduced))
             self.forget(weights)
             for weight in (*self.pending, *self._half_reduced()):
-                self._hold(weight)
+                if self.scope.used_anywhere >> weight.id & 1:
+                    self._hold(weight)
         for param, reduced in hooked:
             torch.autograd.backward([param], [reduced])
 
@@ -183,7 +193,7 @@ class Gradients:
         """Allocates what `deliver` will need, while the other ranks can still hear of a failure."""
         unsent = [weight for weight in self.used if weight.gradient.local is not None]
         with compat.no_torch_function(), torch.no_grad():
-            for weight in (*unsent, *self._half_reduced()):
+            for weight in (*unsent, *filter(self.used.__contains__, self._half_reduced())):
                 self._hold(weight)
 
     def _half_reduced(self) -> list[Weight]:

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.gradients import check_write
+from fsdpc.runtime.params.gradients import check_read, check_write
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
@@ -64,6 +64,7 @@ def _as_value(name: str) -> Callable[..., Any]:
 
 def _whole_values(tensor: ShardedTensor) -> Tensor:
     with torch.no_grad(), compat.no_torch_function():
+        check_read(root_of(tensor), "This conversion")
         if all(each.is_replicate() for each in tensor.placements) and not is_outdated(tensor):
             return compat.arrived(compat.local(tensor)).detach()
         if not reads.can_request(tensor):
@@ -85,6 +86,11 @@ def _augmented(name: str) -> Callable[[ShardedTensor, Any], Any]:
         return getattr(DTensor, f"__{name}__" if is_new else f"__i{name}__")(tensor, other)
 
     return operator
+
+
+_TEMPLATED: dict[str, Any] = {"view_as": Tensor.view, "reshape_as": Tensor.reshape}
+_TEMPLATED |= {"expand_as": Tensor.expand, "type_as": Tensor.to, "to": Tensor.to}
+_UNMAPPED = 1 << 62  # no memory has such an address
 
 
 class ShardedTensor(DTensor):
@@ -164,6 +170,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def full_tensor(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
+            check_read(root_of(self), "full_tensor")
             if grad_placements is not None:
                 whole = exchange.gathered(reads.current(self))
                 return DTensor.to_local(whole, grad_placements=grad_placements)
@@ -190,6 +197,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
+            check_read(root_of(self), "to_local")
             tensor = reads.current(self)
             if grad_placements is not None:
                 local = DTensor.to_local(tensor, grad_placements=grad_placements)
@@ -303,7 +311,13 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(each, Unread) for each in tensors):
             call = _with_values(op, call, tensors)
             tensors = tensors_among(args := call[1], kwargs)
-        if targets := writes.targets_of(op, args, kwargs):
+        if op.name in _TEMPLATED and (shaped := _without_template(op, args)) is not None:
+            return _apply(*shaped, {})
+        targets = writes.targets_of(op, args, kwargs)
+        for root in map(root_of, tensors if "out" in kwargs else tensors[len(targets) :]):
+            if "held" in vars(root) and not _skips_values(op, call, tensors[0]):
+                check_read(root, op.name)
+        if targets:
             return writes.write(op, call, targets, tensors)
         if not reads.needs_unsharded(op, tensors):
             result = exchange.completed(reads.on_shards(op, call, tensors), tensors)
@@ -314,6 +328,19 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = (owner.wrap(func, weight), args, kwargs)
     in_parts = any(w and not w.layout.is_plain and reads.is_computing(w) for w in origins)
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
+
+
+def _skips_values(op: Op, call: Call, source: Tensor) -> bool:
+    return op.is_factory or (op.may_view and bool(would_view(call, source)))
+
+
+def _without_template(op: Op, args: Any) -> tuple[Callable[..., Any], Any] | None:
+    """The same op with a shape or a dtype in place of a plain tensor, so that it stays a view."""
+    if len(args) != 2 or not isinstance(args[1], Tensor) or isinstance(args[1], DTensor):
+        return None
+    if op.name in ("type_as", "to"):
+        return (Tensor.to, (args[0], args[1].dtype)) if args[0].device == args[1].device else None
+    return _TEMPLATED[op.name], (args[0], args[1].shape)
 
 
 def _with_values(op: Op, call: Call, tensors: list[Tensor]) -> Call:
@@ -345,7 +372,9 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
             compat.break_graph_if_tracing(f"{weight.name} is sharded, and has another {op.name}")
         return answer
     if op.name == "data_ptr":
-        return 0  # as DTensor's
+        # Scripts find ties by equal pointers. torch's own code knows a DTensor by a pointer of 0.
+        token = _UNMAPPED + (id(root_of(args[0])) << 12) + args[0].storage_offset()
+        return token if _is_lending.get() else 0
     if op.name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)

@@ -56,6 +56,11 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     if op.initialises and torch.is_grad_enabled():
         with torch.no_grad():  # as the function itself would, after it has passed the call on
             return write(op, call, targets, tensors)
+    if op.name.startswith("_amp_foreach") and len(alike := _by_placement(targets)) > 1:
+        # DTensor combines the ranks' flags for an overflow as the first gradient is placed.
+        for some in alike:
+            write(op, (func, (some, *args[1:]), kwargs), some, [*some, *args[1:]])
+        return None
     if not compat.is_fused_step(op.name) and meshes.are_mixed(tensors):
         if op.is_foreach and meshes.are_mixed(targets):
             for _, part in meshes.split_foreach(call):
@@ -110,6 +115,14 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     torch.autograd.graph.increment_version([compat.local(each) for each in roots])
     _after_write(roots)
     return result
+
+
+def _by_placement(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    found: dict[object, list[Tensor]] = {}
+    for each in tensors:
+        key = (each.device_mesh, each.placements) if isinstance(each, DTensor) else None
+        found.setdefault(key, []).append(each)
+    return list(found.values())
 
 
 def _after_write(roots: Sequence[Tensor]) -> None:
@@ -199,10 +212,6 @@ def _write_to_plain(call: Call, target: Tensor) -> Any:
     return reads.on_unsharded(call, read)
 
 
-def _all(*values: Any) -> tuple[Any, ...]:
-    return values
-
-
 def _write_to_shards(
     call: Call, target: DTensor, plain: list[Tensor], tensors: list[Tensor]
 ) -> Any:
@@ -254,7 +263,7 @@ def _write_to_whole(op: Op, call: Call, target: DTensor, root: Any) -> Any:
         func, args, kwargs = call
         # The target may also be a source, as in `w[order] = w`, and then all of it is read.
         if op.is_positional and sum(each is target for each in tensors_among(args, kwargs)) > 1:
-            args = (args[0], *reads.on_unsharded((_all, args[1:], {}), exchange.whole_of))
+            args = (args[0], *compat.tree_map_only(DTensor, exchange.whole_of, args[1:]))
         result = reads.on_unsharded((func, args, kwargs), argument)
         part.copy_(part_of(whole, root.device_mesh, root.placements))
     torch.autograd.graph.increment_version(target)

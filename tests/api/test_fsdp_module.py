@@ -58,7 +58,9 @@ def defer_sync(late):
     assert (count(seen, REDUCE), count(seen, REDUCE, "blocks.0")) == (1, 3)
     pair.model.set_requires_gradient_sync(False)
     pair.loss(pair.model, 0).backward()
-    assert not pair.model.head.weight.grad.any()
+    pair_of().model.reset_iter_state()  # another model's
+    with pytest.raises(RuntimeError, match="not reduced yet"):
+        pair.optimizer.step()
     pair.model.reset_iter_state()
     pair.model.set_requires_gradient_sync(True)
     pair.train()

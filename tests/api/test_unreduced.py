@@ -1,10 +1,16 @@
-"""A gradient that waits for its reduction is never stepped on, scaled or dropped in silence."""
+"""A gradient that awaits its reduction is never stepped on, read or dropped in silence."""
+
+import copy
 
 import pytest
 import torch
 
-from tests.api.test_fully_shard import hybrid_mesh, pair_of
+from tests.api.test_fsdp_module import three_microbatches
+from tests.api.test_fully_shard import by_hand, hybrid_mesh, pair_of
+from tests.support import models
+from tests.support.oracle import Pair
 
+READS = [lambda grad: grad.tolist(), lambda grad: grad.full_tensor(), lambda grad: grad.to_local()]
 SETTERS = ["set_requires_gradient_sync", "set_requires_all_reduce", "set_is_last_backward"]
 
 
@@ -16,7 +22,15 @@ def leave_unreduced(setter):
         pair.optimizer.step()
     waiting = next(iter(pair.model_state.coordinator.gradients.held)).param
     with pytest.raises(RuntimeError, match="Setting .grad would change"):
-        waiting.grad = waiting.grad * 0.5
+        waiting.grad = torch.ones_like(waiting.grad)
+    for read in (torch.norm, lambda grad: waiting.data.add_(grad), *READS):
+        with pytest.raises(RuntimeError, match="would read gradients"):
+            read(waiting.grad.detach())
+    getattr(pair.model, setter)(True)
+    with pytest.raises(RuntimeError, match="asked for by name"):
+        torch.autograd.grad(pair.loss(pair.model, 0), pair.model.head.weight)
+    getattr(pair.zero_grad().model, setter)(False)
+    pair.backward()
     getattr(pair.zero_grad().model, setter)(True)
     pair.train()
 
@@ -30,8 +44,7 @@ def discard_one(in_place):
     def body(model, seed):
         if model is pair.model:
             model.set_is_last_backward(False)
-        earlier = model.blocks[0].up.bias.grad  # of the oracle's ranks before this one
-        earlier = earlier if earlier is None else earlier.clone()
+        earlier = copy.deepcopy(model.blocks[0].up.bias.grad)  # of the oracle's lower ranks
         pair.loss(model, seed).backward()
         if model is pair.model:
             model.set_is_last_backward(True)
@@ -43,12 +56,22 @@ def discard_one(in_place):
 
     pair = pair_of()
     pair.train(body, planned=False)
-    pair.model.set_is_last_backward(False)
-    pair.backward()
-    with pytest.raises(RuntimeError, match="asked for by name"):
-        torch.autograd.grad(pair.loss(pair.model, 0), pair.model.head.weight)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_discarding_one_keeps_the_others_of_its_reduction(ranks, in_place):
     ranks(2).run(discard_one, in_place)
+
+
+def leave_one_unused():
+    def build():
+        net = models.Net()
+        net.blocks[1].spare = torch.nn.Parameter(torch.ones(4))
+        return net, models.square_loss
+
+    pair = Pair(build, compile=by_hand, mesh=hybrid_mesh())
+    three_microbatches(pair, lambda model, last: model.set_requires_all_reduce(last))
+
+
+def test_a_weight_that_no_rank_uses_still_has_no_gradient(ranks):
+    ranks(4).run(leave_one_unused)

@@ -349,3 +349,25 @@ def scale_gradients():
 
 def test_grad_scaler(ranks):
     ranks(2 if DEVICE == "cpu" else 1).run(scale_gradients)
+
+
+def overflow_in_one_shard():
+    class Scaled(models.Net):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.tensor(1.0))  # the first, and on every rank
+
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    pair = Pair(lambda: (Scaled(), models.square_loss), kernels=None)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8)
+    scaler.scale(pair.loss(pair.model, 0)).backward()
+    pair.model.head.weight.grad[0, 0] = torch.inf
+    scaler.step(pair.optimizer), scaler.update()
+    assert scaler.get_scale() == 4
+    pair.zero_grad().train()
+
+
+def test_every_rank_sees_an_overflow_in_one_shard(ranks):
+    ranks(2).run(overflow_in_one_shard)

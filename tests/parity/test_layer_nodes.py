@@ -134,3 +134,31 @@ def ignore_a_result(kernels, tiles):
 )
 def test_a_weight_that_feeds_only_an_unused_result_has_no_gradient(ranks, kernels, tiles):
     ranks(2).run(ignore_a_result, kernels, tiles)
+
+
+@torch.compiler.allow_in_graph
+class AddsALoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones((), device=grad.device)
+
+
+class Probed(TwoStreams):
+    def forward(self, x, side):
+        x, side = super().forward(x, side)
+        return AddsALoss.apply(x, side.square().mean() / 9), side
+
+
+def train_a_probe():
+    def loss(model, seed):
+        return model(models.rows(seed), 0).mean()
+
+    Pair(lambda: (IgnoresOne(Probed), loss)).train()
+
+
+def test_an_auxiliary_loss_trains_a_weight_whose_result_is_unused(ranks):
+    ranks(2).run(train_a_probe)

@@ -219,3 +219,15 @@ def insert_late():
 
 def test_an_inserted_layer_is_refused(ranks):
     ranks(1).run(insert_late)
+
+
+def compare_pointers():
+    model = shard(models.llama()[0], kernels=None)
+    pointers = {name: each.data_ptr() for name, each in model._orig_mod.state_dict().items()}
+    assert pointers["lm_head.weight"] == pointers["model.embed_tokens.weight"]
+    assert set(pointers.values()) == {each.data_ptr() for each in model.parameters()}
+    assert len(set(pointers.values())) == len(list(model.parameters()))
+
+
+def test_only_tied_weights_have_equal_pointers(ranks):
+    ranks(2).run(compare_pointers)

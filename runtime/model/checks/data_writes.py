@@ -62,12 +62,13 @@ def _follow(func: Callable[..., Any], args: Any, result: Any) -> None:
     elif func in _UNTRACKED and func is not Tensor.data_ptr:  # which a kernel needs to read it
         vars(compat.view_base(args[0]))["is_exposed"] = True
     for each in result if type(result) is tuple else (result,):
-        if type(each) is Tensor and (compat.storage_id(each) in _watching or _is_cast(each)):
+        if type(each) is Tensor and (compat.storage_id(each) in _watching or _is_cast(each, args)):
             each.__class__ = Watched
 
 
-def _is_cast(tensor: Tensor) -> bool:
-    node = compat.view_base(tensor).grad_fn if tensor.itemsize == 2 else None
+def _is_cast(tensor: Tensor, args: Any) -> bool:
+    is_narrow = tensor.itemsize == 2 and args and type(args[0]) is Watched
+    node = compat.view_base(tensor).grad_fn if is_narrow else None
     return node is not None and node.name() == "ToCopyBackward0"
 
 
