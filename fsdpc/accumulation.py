@@ -16,7 +16,8 @@ from fsdpc.runtime.model.interceptor import require_model_state
 from fsdpc.runtime.model.loop.accumulate import DataEnded, accumulate, refuse
 from fsdpc.runtime.model.loop.balance import balance
 
-_FAILED = "a rank has no microbatches"  # and the step itself then says why
+# What `balance` gets from a rank that could not read its microbatches. The step then says why.
+_FAILED = "a rank has no microbatches"
 
 
 def forward_backward(

@@ -91,7 +91,7 @@ class Placement:
             need = _bytes(tiling)
         else:
             tile = 0
-        # A first step goes on, since only its measurements can name the least budget.
+        # A first step does not raise, since only its measurements can name the least budget.
         is_late = room.budget and cache and (cache.trace or cache.refused)
         if is_late and need > room.budget and room.device > 0:
             state = room.budget - room.device

@@ -181,7 +181,7 @@ def _is_constant(node: Node, found: _Analysis) -> bool:
 
 class _Loop(NamedTuple):
     nodes: dict[Node, None]
-    kept: dict[Node, None]  # for all tokens, or summed
+    kept: dict[Node, None]  # values that outlive the loop: stored for all tokens, or summed
 
 
 class Run:

@@ -64,6 +64,7 @@ On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulatio
     `_load_from_checkpoint` and `_load_best_model`, because every rank must take part.
     `evaluate` and `evaluation_loop`, so that sentence-transformers evaluates on every rank.
     `create_optimizer`, so that the groups are the same in every layout. `log`, as above.
+    `create_accelerator_and_postprocess`, so that each trial of a search is prepared too.
 Under `fsdpc run`
     What `Launch.patches` lists, in fsdpc/integrations/launch.py.
     `torch.compile`, so that the flags reach a model that the script shards itself.

@@ -25,7 +25,7 @@ _LIVE = 4  # a formula has about so many values at once, so its chunks are that 
 
 
 class Source(Protocol):
-    """A head."""
+    """The part of `Head` that formulas use."""
 
     hidden: Tensor
     chunk: int
@@ -106,7 +106,7 @@ class Chunks:
         self.uses = Counter(key for step in self.steps.values() for key in step.operands)
 
     def _add(self, rows: Rows, path: tuple[Hashable, ...]) -> Hashable:
-        """`path` names the indices that the reader of `rows` has."""
+        """`path` is the key of the step that gives the indices at which `rows` is read."""
         if rows.key:
             self.steps.setdefault((*path, *rows.key), _Step(rows.order.__getitem__, [path]))
             path = (*path, *rows.key)
@@ -148,7 +148,7 @@ class Chunks:
         return values[self.result]
 
     def map(self, function: Callable[[Tensor], Any]) -> list[Any]:
-        """`function` of each chunk. The heads count that as a use which needs no dense logits."""
+        """Applies `function` to each chunk, and tells each head that its logits ran in chunks."""
         for head in self.heads:
             head.outcome.chunked = True
         with self.head.computing():

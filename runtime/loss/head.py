@@ -71,7 +71,7 @@ class Head:
         self.is_observed = False  # the script wants the gradient of the logits themselves
         self.rows_to_spare = self.tokens // 4  # a budget for small reads, which are not cached
         self.is_tight = False  # dense logits would not fit the plan; see Note [Formulas]
-        self.most_bytes = 1 << 62  # that any plan could give them
+        self.most_bytes = 1 << 62  # the most that dense logits could take under any plan
 
     def check_unchanged(self) -> None:
         if compat.version(self.weight) != self.version:
@@ -131,7 +131,7 @@ class Buffer:
         self.head: Head | None = head  # None once `values` is computed
         self.origin = weakref.ref(head)
         self.rows, self.steps, self.formula, self.count = rows, steps, formula, count or head.tokens
-        self.key: tuple[Hashable, ...] = ()  # as of `Rows`
+        self.key: tuple[Hashable, ...] = ()  # identifies the order of the rows, as `Rows.key` does
         self.values: Tensor | None = None
 
     def then(self, rows: Tensor, steps: tuple[RowOp, ...], is_view: bool) -> Buffer:
@@ -149,7 +149,7 @@ class Buffer:
         return (*self.key, (rows.shape, rows.stride(), rows.storage_offset()))
 
     def rows_for(self, view: Tensor, shape: Sequence[int] | None = None) -> Rows:
-        """Those of a view that has the classes last, broadcast to `shape`."""
+        """The rows behind `view`, whose last dimension is the classes, broadcast to `shape`."""
         assert self.head is not None
         rows = rows_of(view, self, view.dim() - 1)
         rows = rows if shape is None else rows.expand(shape)

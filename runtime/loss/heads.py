@@ -241,7 +241,7 @@ def _is_head(hidden: Any, matrix: Any, bias: Any) -> bool:
 
 
 def _iteration(coordinator: Coordinator[Iteration]) -> Iteration | None:
-    """The one that is running, or is waiting for the script's loss."""
+    """The iteration that is running, or else the latest that waits for the script's loss."""
     return coordinator.iteration or next(reversed(list(coordinator.at_loss)), None)
 
 

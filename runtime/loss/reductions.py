@@ -37,7 +37,7 @@ def _remember(ctx: Any, logits: Lazy) -> None:
 
 
 def _gradient(ctx: Any, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """`function` of these, which have a row for each of the logits'."""
+    """The logits' gradient, `function(*operands)`, lazy if it can be. Operands have a row a token."""
     if torch.is_grad_enabled() or (head := ctx.head()) is None:
         return function(*(each.expand(*ctx.shape[:-1], -1) for each in operands))
     formula = Formula(function, [per_row(each, ctx.shape) for each in operands])
@@ -127,7 +127,7 @@ def _fold(
 def _logsumexp(
     input: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False, **others: Any
 ) -> Tensor | None:
-    """For a mixture of distributions. torch's own backward serves one over the classes."""
+    """Over a short first dimension. Over the classes, torch's own backward stays lazy."""
     if others or not (is_rowwise(input) and input.is_floating_point()):
         return None
     total = _fold(torch.logaddexp, input, [dim] if isinstance(dim, int) else dim, keepdim)

@@ -178,7 +178,7 @@ def _sum(logits: Lazy, dims: set[int], given: dict[str, Any]) -> Any:
 
 
 def _padded(logits: Lazy, place: Callable[[Tensor], Tensor]) -> Lazy:
-    """Rows of zeros around these. `place` does that to their numbers, which count from 1."""
+    """Puts these rows among rows of zeros. `place` lays out their numbers, which count from 1."""
     rows = logits.buffer.rows_for(logits)
     numbers = place(rows.order.view(logits.shape[:-1]) + 1)
     moved = rows._replace(order=(numbers.flatten() - 1).clamp(min=0), key=(object(),))
@@ -196,7 +196,7 @@ def _zeros(classes: int, dtype: torch.dtype, rows: Tensor) -> Tensor:
 
 
 def new_zeros(logits: Lazy, shape: Sequence[int]) -> Lazy:
-    """What the backward of a choice of rows starts from."""
+    """Lazy zeros, into which the backward of `logits[mask]` scatters its gradient."""
     rows = per_row(torch.zeros(1, dtype=torch.bool, device=logits.device), shape)
     formula = Formula(functools.partial(_zeros, shape[-1], logits.dtype), [rows])
     return from_formula(type(logits), _head(logits), formula, shape, logits.dtype)
