@@ -37,7 +37,7 @@ def _remember(ctx: Any, logits: Lazy) -> None:
 
 
 def _gradient(ctx: Any, function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """The logits' gradient, `function(*operands)`, lazy if it can be. Operands have a row a token."""
+    """The logits' gradient, `function(*operands)`, lazy if it can be. Each has a row a token."""
     if torch.is_grad_enabled() or (head := ctx.head()) is None:
         return function(*(each.expand(*ctx.shape[:-1], -1) for each in operands))
     formula = Formula(function, [per_row(each, ctx.shape) for each in operands])

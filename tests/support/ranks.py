@@ -23,7 +23,7 @@ DEVICE = "cpu" if PLATFORM == "sim" else PLATFORM  # where tensors are
 
 
 # Each gloo group has a thread that polls, even in an idle rank. Hundreds take most of a core.
-_MOST_GROUPS = 30
+_MOST_GROUPS, _MOST_CALLS = 30, 100
 
 
 def _count_groups():
@@ -82,9 +82,10 @@ class Ranks:
     def __init__(self, size, group_timeout=200, freeze=True, platform=PLATFORM):
         """`freeze` saves time, but a model that outlives its test may then stay for good."""
         self.size, self.settings = size, (group_timeout, freeze, platform)
-        self.processes, self.pipes, self.groups = [], [], 0
+        self.processes, self.pipes, self.groups, self.calls = [], [], 0, 0
 
     def start(self):
+        self.calls = 0
         # Importing takes a rank longer than most tests do.
         context = multiprocessing.get_context("forkserver")
         multiprocessing.set_forkserver_preload(["tests.support.preload"])
@@ -101,6 +102,7 @@ class Ranks:
         """Calls `function` on every rank, and returns the results by rank."""
         if not self.processes:
             self.start()
+        self.calls += 1
         for pipe in self.pipes:
             pipe.send((function, args, kwargs))
         results, deadline = {}, time.monotonic() + timeout
@@ -123,7 +125,7 @@ class Ranks:
 
     def stop_if_worn(self):
         """The next call then starts new processes."""
-        if self.groups > _MOST_GROUPS:
+        if self.groups > _MOST_GROUPS or self.calls > _MOST_CALLS:
             self.stop(kill=True)
 
     def stop(self, kill=False):
