@@ -178,6 +178,8 @@ class ShardingAccelerator(Accelerator):
         """Keeps gradients local only if they fit. Their sum is the same either way."""
         state = model_state_for(model)
         holds = not self.reads_partial_gradients and state and state.scheduler.can_hold_gradients()
+        if state is not None:
+            state.params.reduce_on_demand = self._reduce_from_now_on
         with state.params.syncing(False) if state and holds else contextlib.nullcontext():
             yield
 
@@ -188,10 +190,13 @@ class ShardingAccelerator(Accelerator):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Clipping starts here. A script that clips each microbatch needs each one reduced."""
         if not (self.sync_gradients or self.reads_partial_gradients):
-            self.reads_partial_gradients = True
-            for state in self._sharded():
-                reduce_held_gradients(state)
+            self._reduce_from_now_on()
         super().unscale_gradients(optimizer)
+
+    def _reduce_from_now_on(self) -> None:
+        self.reads_partial_gradients = True
+        for state in self._sharded():
+            reduce_held_gradients(state)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole tensors on the first rank's host, and nothing on the others, as under FSDP2."""

@@ -23,6 +23,7 @@ from fsdpc.pretrained.together import settled_state, together
 from fsdpc.runtime import compat
 from fsdpc.runtime.model import lone
 from fsdpc.runtime.model.interceptor import model_state_for
+from fsdpc.runtime.model.state_dicts.guards import without_layout
 
 
 def prepare_trainer(trainer: Any, options: dict[str, Any]) -> None:
@@ -138,7 +139,8 @@ class ShardedTrainer(Trainer):
             state_dict = self.model.state_dict()
         if state_dict is not None:
             state_dict = lone.on_host(state_dict) if _has_own_save(self.model) else state_dict
-            internals.write_state_dict(super(), output_dir, state_dict)
+            with without_layout(self.model):
+                internals.write_state_dict(super(), output_dir, state_dict)
             return
         folder = Path(output_dir or self.args.output_dir)
         save_pretrained(self.model, folder)

@@ -27,7 +27,7 @@ _SETTINGS = (
     *("peft_type", "lora_alpha", "alpha", "scaling", "alpha_pattern", "use_rslora"),
     *("trainable_token_indices", "alora_invocation_tokens"),
 )
-_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 def adapter_names(model: nn.Module) -> list[str]:
@@ -45,7 +45,12 @@ def needs_only_adapters(model: nn.Module) -> bool:
     """Whether to save its adapters alone. Injected ones are not enough if the base trains too."""
     if not adapter_names(model) or _saves_own_adapters(model):
         return bool(adapter_names(model))
-    return not any(real.requires_grad for _, real in Skeleton(model, True).pairs.values())
+    skeleton = Skeleton(model)
+    saved = {
+        id(skeleton.pairs[key][1]) for key in _saved_by_peft(skeleton.root) & skeleton.pairs.keys()
+    }
+    base = Skeleton(model, without_adapters=True).pairs.values()
+    return not any(real.requires_grad and id(real) not in saved for _, real in base)
 
 
 def rewriting_scheme(config: Any) -> str | None:
@@ -95,7 +100,7 @@ def adapter_filling(model: nn.Module, name: str, adapter: Adapter, source: str) 
         if (saved := adapter.config.get(setting, own)) != own and (saved or own):
             problems.insert(0, f"{setting} is {own!r} in the model but {saved!r} in the checkpoint")
     own, saved = map(rewriting_scheme, (vars(skeleton.root.peft_config[name]), adapter.config))
-    if own != saved:
+    if own != saved and adapter.config:
         problems.insert(0, f"init_lora_weights is {own or saved!r} in only one of them")
     if problems:
         raise ValueError(

@@ -39,6 +39,8 @@ class Boundary:
         self.unit, self.group, self.slots = unit, group, slots
         self.weights = list(dict.fromkeys(weight for _, _, weight in slots))
         self.recurrent = [each for each in unit.owners if isinstance(each, nn.RNNBase)]
+        for table, _, weight in slots:
+            weight.is_recurrent |= any(table is compat.parameter_table(r) for r in self.recurrent)
         self.is_quantized = any(weight.layout.is_quantized for weight in self.weights)
         self.compiled: Body | None = None
         self.least_bytes = 0  # of inputs that are worth compiling it for

@@ -310,6 +310,10 @@ class ModelState:
             with torch.no_grad():
                 call.renew(weight, read_unplanned(self.params, self.coordinator, weight))
 
+    def before_early_read(self) -> None:
+        if self.params.reduce_on_demand is not None and not self.coordinator.scopes:
+            self.params.reduce_on_demand()
+
     def before_loan(self, weight: Weight) -> None:
         """Waits for the gathers that are reading the shard, so that a write cannot tear them."""
         iteration = self.coordinator.iteration

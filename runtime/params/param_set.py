@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fsdpc.runtime.params.copies import Copies
@@ -26,6 +26,8 @@ class ParamSet:
         # True if tensor or expert parallelism has cut a weight, so layers run collectives too.
         self.is_partitioned: bool = any(each.is_partitioned for each in inner)
         self.sync = True  # False under `no_sync`
+        # Set where a library keeps gradients local for the script, which may still read them.
+        self.reduce_on_demand: Callable[[], None] | None = None
         self.is_last_backward = True
         self.serves_lone_ranks = False  # see Note [Lone ranks]
         self.summarised: tuple[object, tuple[int, int]] = None, (0, 0)

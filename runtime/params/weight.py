@@ -66,6 +66,7 @@ class Weight:
     layer: str
     param: DTensor
     owner: weakref.ref[Any]  # what `param` asks for the unsharded weight
+    is_recurrent = False  # it belongs to one of torch's RNNs
     handovers: ClassVar[int] = 0  # the loans and replacements of all weights
 
     def __init__(

@@ -60,6 +60,9 @@ class Owner(Protocol):
     def after_write(self, weight: Weight) -> None:
         """This weight's shard has changed."""
 
+    def before_early_read(self) -> None:
+        """The script is about to read a gradient that is not reduced yet."""
+
     def before_loan(self, weight: Weight) -> None:
         """The script is about to get a plain alias of this weight's shard."""
 

@@ -64,7 +64,7 @@ def _as_value(name: str) -> Callable[..., Any]:
 
 def _whole_values(tensor: ShardedTensor) -> Tensor:
     with torch.no_grad(), compat.no_torch_function():
-        check_read(root_of(tensor), "This conversion")
+        _before_read(tensor, "This conversion")
         if all(each.is_replicate() for each in tensor.placements) and not is_outdated(tensor):
             return compat.arrived(compat.local(tensor)).detach()
         if not reads.can_request(tensor):
@@ -170,7 +170,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def full_tensor(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            check_read(root_of(self), "full_tensor")
+            _before_read(self, "full_tensor")
             if grad_placements is not None:
                 whole = exchange.gathered(reads.current(self))
                 return DTensor.to_local(whole, grad_placements=grad_placements)
@@ -197,7 +197,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            check_read(root_of(self), "to_local")
+            _before_read(self, "to_local")
             tensor = reads.current(self)
             if grad_placements is not None:
                 local = DTensor.to_local(tensor, grad_placements=grad_placements)
@@ -312,11 +312,11 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             call = _with_values(op, call, tensors)
             tensors = tensors_among(args := call[1], kwargs)
         if op.name in _TEMPLATED and (shaped := _without_template(op, args)) is not None:
-            return _apply(*shaped, {})
+            return _apply(*shaped, kwargs)
         targets = writes.targets_of(op, args, kwargs)
         for root in map(root_of, tensors if "out" in kwargs else tensors[len(targets) :]):
             if "held" in vars(root) and not _skips_values(op, call, tensors[0]):
-                check_read(root, op.name)
+                _before_read(root, op.name)
         if targets:
             return writes.write(op, call, targets, tensors)
         if not reads.needs_unsharded(op, tensors):
@@ -330,7 +330,16 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
 
 
+def _before_read(tensor: Tensor, op: str) -> None:
+    if "held" in vars(root := root_of(tensor)):
+        if (owner := owner_of(origin_of(root))) is not None:
+            owner.before_early_read()
+        check_read(root, op)
+
+
 def _skips_values(op: Op, call: Call, source: Tensor) -> bool:
+    if op.name in ("to", "cpu", "cuda"):  # `meta` cannot tell whether these move anything
+        return memory_of(call[0](*call[1], **call[2])) == memory_of(source)
     return op.is_factory or (op.may_view and bool(would_view(call, source)))
 
 
@@ -338,8 +347,12 @@ def _without_template(op: Op, args: Any) -> tuple[Callable[..., Any], Any] | Non
     """The same op with a shape or a dtype in place of a plain tensor, so that it stays a view."""
     if len(args) != 2 or not isinstance(args[1], Tensor) or isinstance(args[1], DTensor):
         return None
+    if reads.wants_gradient(args[:1]):  # then autograd allows no write to a weight's view
+        return None
     if op.name in ("type_as", "to"):
         return (Tensor.to, (args[0], args[1].dtype)) if args[0].device == args[1].device else None
+    if _is_served(args[0]) and args[0].shape != args[1].shape:
+        return None  # it may move rows between the ranks, and one rank may be here alone
     return _TEMPLATED[op.name], (args[0], args[1].shape)
 
 
@@ -372,15 +385,25 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
             compat.break_graph_if_tracing(f"{weight.name} is sharded, and has another {op.name}")
         return answer
     if op.name == "data_ptr":
-        # Scripts find ties by equal pointers. torch's own code knows a DTensor by a pointer of 0.
-        token = _UNMAPPED + (id(root_of(args[0])) << 12) + args[0].storage_offset()
-        return token if _is_lending.get() else 0
+        return _pointer(args[0])
     if op.name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)
     if func is torch.autograd.grad:
         return tuple(map(follow, result, args[1]))
     return result
+
+
+def _pointer(tensor: Tensor) -> int:
+    """Equal for tied weights alone, since scripts find ties that way.
+
+    torch's own code gets DTensor's 0. By that a checkpoint knows a subclass, and an RNN that it
+    cannot flatten its weights.
+    """
+    weight = weight_of(root := root_of(tensor))
+    if not _is_lending.get() or (weight is not None and weight.is_recurrent):
+        return 0
+    return _UNMAPPED + (id(root) << 12) + int(tensor.storage_offset())
 
 
 def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:

@@ -22,6 +22,11 @@ def inject_and_train_the_head(folder):
     fsdpc.save_pretrained(one_liner(injected(0)), folder)
     fsdpc.load_pretrained(again := one_liner(injected(1)), folder)
     check_same_weights(again, injected(0))
+    biased = built(lambda: llama(mlp_bias=True))
+    fsdpc.save_pretrained(
+        one_liner(inject_adapter_in_model(lora_config(bias="all"), biased)), folder / "b"
+    )
+    assert (folder / "b/adapter_model.safetensors").exists()
 
 
 def test_a_base_that_trains_beside_injected_adapters_is_saved(ranks, tmp_path):

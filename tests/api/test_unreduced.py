@@ -9,6 +9,7 @@ from tests.api.test_fsdp_module import three_microbatches
 from tests.api.test_fully_shard import by_hand, hybrid_mesh, pair_of
 from tests.support import models
 from tests.support.oracle import Pair
+from tests.support.ranks import DEVICE
 
 READS = [lambda grad: grad.tolist(), lambda grad: grad.full_tensor(), lambda grad: grad.to_local()]
 SETTERS = ["set_requires_gradient_sync", "set_requires_all_reduce", "set_is_last_backward"]
@@ -18,6 +19,7 @@ def leave_unreduced(setter):
     pair = pair_of(mesh=hybrid_mesh()) if setter == "set_requires_all_reduce" else pair_of()
     getattr(pair.train().model, setter)(False)
     pair.backward()
+    pair.model.to(DEVICE)
     with pytest.raises(RuntimeError, match="not reduced yet|in flight"):
         pair.optimizer.step()
     waiting = next(iter(pair.model_state.coordinator.gradients.held)).param

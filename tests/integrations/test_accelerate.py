@@ -121,3 +121,24 @@ def short_loop(folder, options, event):
 def test_a_save_before_the_first_step_leaves_no_trace(ranks, tmp_path, event):
     [alone] = ranks(1).run(short_loop, tmp_path, None, "nothing")
     assert_same(ranks(2).run(short_loop, tmp_path, EAGER, event)[0], alone)
+
+
+def log_each_microbatch(options):
+    from accelerate import Accelerator
+
+    with launched():
+        accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=2)
+        if options is not None:
+            fsdpc.prepare(accelerator, options)
+        model, norms = accelerator.prepare(jobs.model()), []
+        for row in jobs.examples(4, 0):
+            with accelerator.accumulate(model):
+                ids = row["input_ids"][None].to(DEVICE)
+                accelerator.backward(model(input_ids=ids, labels=ids).loss)
+                norms.append(model.lm_head.weight.grad.norm().item())
+        return norms
+
+
+def test_a_script_may_read_its_gradients_after_each_microbatch(ranks):
+    [alone] = ranks(1).run(log_each_microbatch, None)
+    assert ranks(2).run(log_each_microbatch, EAGER)[0] == pytest.approx(alone, rel=1e-4)

@@ -202,6 +202,7 @@ WRITES = {
     "index_fill_": lambda t: t.index_fill_(0, torch.tensor([0, 12], device=DEVICE), 1.0),
     "flat": lambda t: t.view(-1)[100:130].add_(1),
     "a plain template": lambda t: t.data.view_as(plain(17, 12)).type_as(plain(1)).mul_(3),
+    "a copy": lambda t: t.detach().to(plain(1), copy=True).zero_(),
     "transposed": lambda t: t.T[3, 5:].neg_(),
     "a chunk": lambda t: t.chunk(3)[1].mul_(0.5),
     "each row": lambda t: [row.sub_(index) for index, row in enumerate(t)],

@@ -227,6 +227,8 @@ def compare_pointers():
     assert pointers["lm_head.weight"] == pointers["model.embed_tokens.weight"]
     assert set(pointers.values()) == {each.data_ptr() for each in model.parameters()}
     assert len(set(pointers.values())) == len(list(model.parameters()))
+    recurrent = shard(nn.Sequential(nn.LSTM(4, 4)), kernels=None)  # or cuDNN would flatten them
+    assert {each.data_ptr() for each in recurrent.parameters()} == {0}
 
 
 def test_only_tied_weights_have_equal_pointers(ranks):

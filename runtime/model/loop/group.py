@@ -21,7 +21,7 @@ from fsdpc.runtime.execution.orders import RETURN
 from fsdpc.runtime.execution.program import Cursor
 from fsdpc.runtime.model.loop.meetings import Meetings
 from fsdpc.runtime.model.loop.reach import ABSENT
-from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, Key, Snapshot
+from fsdpc.runtime.model.loop.snapshots import FIXED, RANDOM, TRAINABLE, Key, Snapshot
 from fsdpc.runtime.model.loop.threads import Threads
 from fsdpc.runtime.model.loop.watch import Progress, Watch
 from fsdpc.runtime.profiling.trace import BACKWARD, LOSS
@@ -283,7 +283,7 @@ class Group:
     def _check_unread(self, changes: Sequence[Key]) -> None:
         """Later members have made gradients already, so their forwards cannot run again."""
         for key in changes:
-            is_weight = key.kind == FIXED and not key.owner
+            is_weight = (key.kind == FIXED and not key.owner) or key.item == TRAINABLE
             if is_weight or self.state.reach.forward_may_read(key.owner, key.item):
                 raise RuntimeError(
                     f"A backward {self.state.describe(key)}, which no earlier one did, after the "

@@ -24,6 +24,7 @@ from fsdpc.runtime.params.weight import Weight, Writes
 ITEM, SEQUENCE, TENSOR, RANDOM, FIXED = "item", "sequence", "tensor", "random", "fixed"
 INPUT = "input"  # a microbatch's small tensor, which is compared by its version alone
 _LOG = "log"  # the item of a FIXED key for a long container that only the loss function holds
+TRAINABLE = "trainable_flags"  # the item for all weights' `requires_grad`
 _MOST_COPIED_BYTES = 1 << 16
 
 
@@ -72,13 +73,13 @@ class _Trainable:
         self.params = [weight.param for weight in weights]
 
     @property
-    def flags(self) -> str:
+    def trainable_flags(self) -> str:
         with compat.no_torch_function():
             flags = bytes(map(operator.attrgetter("requires_grad"), self.params))
         return sys.intern(flags.hex())  # snapshots compare by identity
 
-    @flags.setter
-    def flags(self, value: str) -> None:
+    @trainable_flags.setter
+    def trainable_flags(self, value: str) -> None:
         with compat.no_torch_function():
             for param, flag in zip(self.params, bytes.fromhex(value), strict=True):
                 param.requires_grad = bool(flag)
@@ -114,7 +115,7 @@ class SharedState:
         self.sequences = [each for each, _ in reach.sequences.values()]
         reach.attributes |= {(id(SETTINGS), name): (SETTINGS, name) for name in NAMES}
         trainable = _Trainable(weights)
-        reach.attributes[id(trainable), "flags"] = trainable, "a parameter's requires_grad"
+        reach.attributes[id(trainable), TRAINABLE] = trainable, "a parameter's requires_grad"
         self.attributes = [(owner, key[1]) for key, (owner, _) in reach.attributes.items()]
         self.marks, self.snapshot = self._marks(), self._take()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -75,6 +77,15 @@ def _checked_save(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return method(module, *args, **kwargs)
 
 
+@contextlib.contextmanager
+def without_layout(module: nn.Module) -> Iterator[None]:
+    """With its layout, transformers would gather by itself and wait for the other ranks."""
+    settings = getattr(getattr(module, "config", None), "__dict__", {})
+    with mock.patch.dict(settings):
+        settings.pop("distributed_config", None)
+        yield
+
+
 def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For the call, the module has whole parameters on this rank's host."""
     slots = [(table, name, table[name]) for table, name in slots_of(list(module.modules()))]
@@ -87,10 +98,7 @@ def _save_whole(module: nn.Module, method: Any, args: Any, kwargs: dict[str, Any
     try:
         for table, name, param in slots:
             table[name] = params[id(param)]
-        # With its layout, transformers would gather by itself and wait for the other ranks.
-        settings = getattr(getattr(module, "config", None), "__dict__", {})
-        with mock.patch.dict(settings):
-            settings.pop("distributed_config", None)
+        with without_layout(module):
             return method(*call.args, **call.kwargs)
     finally:
         for table, name, param in slots:
