@@ -97,8 +97,8 @@ class Levels:
             protect(iteration, inputs := list(inputs), self.exposed)
         if iteration is None or compat.in_backward():
             return kernels(inputs)
-        for call in iteration.calls.stack if self.derives else ():
-            call.rebuilds_from_weights = True
+        if self.derives:
+            iteration.calls.note_rebuilding()
         profiler = iteration.meter.profiler
         level = iteration.meter.activations.level(self.allowance)
         if profiler is None and not level:

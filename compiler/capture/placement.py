@@ -117,8 +117,7 @@ def run_tiled(
     args: Sequence[Any],
 ) -> Sequence[Any]:
     profiler = iteration.meter.profiler
-    for call in iteration.calls.stack:
-        call.rebuilds_from_weights = True
+    iteration.calls.note_rebuilding()
     exposed = [at for at in unsaved if isinstance(args[at], Tensor)]
     for each in args if profiler else ():
         if profiler and isinstance(each, Tensor):

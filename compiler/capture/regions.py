@@ -96,11 +96,12 @@ class Region:
 
         def before_split(joint: torch.fx.Graph) -> None:
             unsaved.update(unsaved_inputs(joint, activations) - weights)
-            derived.update(unsaved_inputs(joint, ()) & weights)
+            not_as_they_are = unsaved_inputs(joint, ())
+            derived.update(not_as_they_are & weights)
+            self.only_cast.update(not_as_they_are - weights - unsaved)
             # A custom backward may add a term that no result's gradient scales: an auxiliary loss.
             if not compat.has_custom_backward(graph):
                 self.sources.update(compat.gradient_sources(joint))
-            self.only_cast.update(unsaved_inputs(joint, ()) - weights - unsaved)
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)
             if room is not None and not obstacle:

@@ -61,14 +61,15 @@ class ForwardGraph:
 
     def saved_inputs(self) -> dict[int, int]:
         """For each saved output that is an input or a view of one, that input's position."""
-        positions = {node: at for at, node in enumerate(self.inputs)}
-        bases = {place: _base(node) for place, node in self.saved.items()}
-        return {place: positions[base] for place, base in bases.items() if base in positions}
+        return self._saved_aliases({node: at for at, node in enumerate(self.inputs)})
 
     def saved_results(self) -> dict[int, int]:
         """Likewise for each that shares its memory with a result."""
+        return self._saved_aliases(self.results)
+
+    def _saved_aliases(self, positions: dict[Node, int]) -> dict[int, int]:
         bases = {place: _base(node) for place, node in self.saved.items()}
-        return {place: self.results[base] for place, base in bases.items() if base in self.results}
+        return {place: positions[base] for place, base in bases.items() if base in positions}
 
     def whole(self) -> Slice:
         """All of the graph, for running its own kernels again."""

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.calls.saved import place_of
-from fsdpc.runtime.comm.memory.bits import bytes_differ, digest, spanned
+from fsdpc.runtime.comm.memory.bits import bytes_differ, digest
 from fsdpc.runtime.execution.iteration import Iteration
 
 MOST_UNSHARED_BYTES = 1 << 16
@@ -60,7 +60,7 @@ def own_copy(iteration: Iteration | None, value: Tensor) -> Tensor:
 def _differs(iteration: Iteration, value: Tensor, copy: Tensor) -> bool:
     if value.is_meta:
         return False
-    flag = bytes_differ(spanned(value), spanned(copy))
+    flag = bytes_differ(compat.spanned(value), compat.spanned(copy))
     if not iteration.coordinator.peers.streams.runs_behind:
         return bool(flag)
     compat.assert_later(torch.logical_not(flag), _WRITTEN)

@@ -49,9 +49,8 @@ class SavedWeight(Note):
             unsharded = unsharded.view(self.dtype)
         elif unsharded.dtype != self.dtype:
             unsharded = unsharded.to(self.dtype)
-        elif (
-            self.weight.copy is None
-        ):  # an alias has its own version, so the table must not keep it
+        elif self.weight.copy is None:
+            # An alias has a version of its own, so a write to a copy in the table would not show.
             shape, strides, offset = self.geometry
             return compat.alias(unsharded, shape, strides, int(offset - unsharded.storage_offset()))
         return unsharded.as_strided(*self.geometry)

@@ -19,6 +19,7 @@ from fsdpc.runtime.calls.inputs import own_copy
 from fsdpc.runtime.calls.recompute import RandomState
 from fsdpc.runtime.calls.saved import Note, SavedTensors, has_foreign_hooks
 from fsdpc.runtime.calls.unit_call import MODIFIED, UnitCall
+from fsdpc.runtime.calls.unreached import positions_of
 from fsdpc.runtime.execution.iteration import Iteration
 from fsdpc.runtime.params.weight import Weight
 
@@ -130,12 +131,7 @@ class Rerun:
 
     def attach(self, node: Any, args: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Hooks AOTAutograd's `node` behind `outputs`, to replace the gradients that it returns."""
-        places = {
-            each.output_nr: at
-            for at, each in enumerate(outputs)
-            if isinstance(each, Tensor) and each.grad_fn is node
-        }
-        edges = [at for at, each in enumerate(args) if isinstance(each, Tensor)]
+        edges, places = positions_of(node, args, outputs)
 
         @compat.untraced
         def replace(grads: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -22,6 +22,18 @@ def unreached(sources: Sources, absent: Collection[int]) -> set[int]:
     return {at for at, results in sources.items() if results.issubset(absent)} if absent else set()
 
 
+def positions_of(
+    node: Any, args: Sequence[Any], outputs: Sequence[Any]
+) -> tuple[list[int], dict[int, int]]:
+    """The position among `args` of each of the node's edges, and among `outputs` of its outputs."""
+    edges = [at for at, each in enumerate(args) if isinstance(each, Tensor)]
+    return edges, {
+        each.output_nr: at
+        for at, each in enumerate(outputs)
+        if isinstance(each, Tensor) and each.grad_fn is node
+    }
+
+
 def drop_unreached(
     node: Any, sources: Sources, args: Sequence[Any], outputs: Sequence[Any]
 ) -> None:
@@ -29,12 +41,7 @@ def drop_unreached(
 
     While the node runs, its `unreached` has the edges that are to get no gradient.
     """
-    edges = [at for at, each in enumerate(args) if isinstance(each, Tensor)]
-    results = {
-        each.output_nr: at
-        for at, each in enumerate(outputs)
-        if isinstance(each, Tensor) and each.grad_fn is node
-    }
+    edges, results = positions_of(node, args, outputs)
     node.unreached = dropped = set[int]()
 
     @compat.untraced

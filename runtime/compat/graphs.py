@@ -134,12 +134,10 @@ def has_checkpoint(graph: GraphModule) -> bool:
 
 def has_custom_backward(graph: GraphModule) -> bool:
     """Whether Dynamo's graph calls an autograd Function, a custom op or an untraced function."""
-    modules = (each for each in graph.modules() if isinstance(each, GraphModule))
     return _calls(graph, "autograd") or any(
         str(getattr(node.target, "__module__", "")).partition(".")[0] not in _STOCK_MODULES
         or _is_custom_op(node.target)
-        for each in modules
-        for node in each.graph.nodes
+        for node in _all_nodes(graph)
         if node.op == "call_function"
     )
 
@@ -155,8 +153,12 @@ def has_triton_kernel(graph: GraphModule) -> bool:
 
 
 def _calls(graph: GraphModule, name: str) -> bool:
+    return any(name in str(node.target) for node in _all_nodes(graph))
+
+
+def _all_nodes(graph: GraphModule) -> list[torch.fx.Node]:
     modules = (each for each in graph.modules() if isinstance(each, GraphModule))
-    return any(name in str(node.target) for each in modules for node in each.graph.nodes)
+    return [node for each in modules for node in each.graph.nodes]
 
 
 def may_write_inputs(forward: GraphModule, positions: Collection[int]) -> bool:

@@ -175,12 +175,16 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def spanned(tensor: Tensor) -> Tensor:
+    """A flat view from the tensor's first element to its last, with any gaps between them."""
+    return tensor.as_strided((span(tensor),), (1,))
+
+
 def strided_copy(tensor: Tensor) -> Tensor:
     """Copies a tensor with its strides, even an expanded one. Compiled kernels require those."""
     if not tensor.numel():
         return tensor
-    values = tensor.detach().as_strided((span(tensor),), (1,))
-    return values.clone().as_strided(tensor.shape, tensor.stride())
+    return spanned(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def id_of_storage(storage: torch.UntypedStorage) -> int:

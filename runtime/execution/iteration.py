@@ -84,6 +84,11 @@ class Calls:
             elif not torch.equal(then, now):
                 raise RuntimeError(_OVERWRITTEN)
 
+    def note_rebuilding(self) -> None:
+        """The running calls' backward will make again, from their weights, what forward made."""
+        for call in self.stack:
+            call.rebuilds_from_weights = True
+
     def suspend(self) -> None:
         """Puts the shards back on the modules, while another microbatch runs."""
         for each in reversed(self.swapped):

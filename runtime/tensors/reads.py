@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from fsdpc.runtime import compat
+from fsdpc.runtime.params.gradients import check_read
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import exchange, meshes
 from fsdpc.runtime.tensors.ops import Op, tensors_among
@@ -19,7 +20,9 @@ from fsdpc.runtime.tensors.recipes import (
     Call,
     follows_weights,
     is_outdated,
+    memory_of,
     recipe_of,
+    root_of,
     would_view,
 )
 
@@ -32,6 +35,27 @@ def is_computing(weight: Weight | None) -> bool:
     """Whether the caller expects this weight to be a plain tensor."""
     owner = owner_of(weight)
     return owner is not None and (owner.computing() or compat.in_function_forward())
+
+
+def check_operands(op: Op, call: Call, tensors: list[Tensor], targets: list[Tensor]) -> None:
+    """`check_reduced`, for each of the op's `tensors` whose values it reads."""
+    for root in map(root_of, tensors if "out" in call[2] else tensors[len(targets) :]):
+        if "held" in vars(root) and not _skips_values(op, call, tensors[0]):
+            check_reduced(root, op.name)
+
+
+def check_reduced(tensor: Tensor, op: str) -> None:
+    """Raises if `op` would read a gradient that is not reduced yet, and cannot be now."""
+    if "held" in vars(root := root_of(tensor)):
+        if (owner := owner_of(origin_of(root))) is not None:
+            owner.before_early_read()
+        check_read(root, op)
+
+
+def _skips_values(op: Op, call: Call, source: Tensor) -> bool:
+    if op.name in ("to", "cpu", "cuda"):  # `meta` cannot tell whether these move anything
+        return memory_of(call[0](*call[1], **call[2])) == memory_of(source)
+    return op.is_factory or (op.may_view and bool(would_view(call, source)))
 
 
 def needs_unsharded(op: Op, tensors: list[Tensor]) -> bool:

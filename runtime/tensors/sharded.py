@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.gradients import check_read, check_write
+from fsdpc.runtime.params.gradients import check_write
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
@@ -64,7 +64,7 @@ def _as_value(name: str) -> Callable[..., Any]:
 
 def _whole_values(tensor: ShardedTensor) -> Tensor:
     with torch.no_grad(), compat.no_torch_function():
-        _before_read(tensor, "This conversion")
+        reads.check_reduced(tensor, "This conversion")
         if all(each.is_replicate() for each in tensor.placements) and not is_outdated(tensor):
             return compat.arrived(compat.local(tensor)).detach()
         if not reads.can_request(tensor):
@@ -170,7 +170,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def full_tensor(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            _before_read(self, "full_tensor")
+            reads.check_reduced(self, "full_tensor")
             if grad_placements is not None:
                 whole = exchange.gathered(reads.current(self))
                 return DTensor.to_local(whole, grad_placements=grad_placements)
@@ -197,7 +197,7 @@ class ShardedTensor(DTensor):
     @torch.compiler.disable
     def to_local(self, *, grad_placements: Placements = None) -> Tensor:
         with compat.no_torch_function():
-            _before_read(self, "to_local")
+            reads.check_reduced(self, "to_local")
             tensor = reads.current(self)
             if grad_placements is not None:
                 local = DTensor.to_local(tensor, grad_placements=grad_placements)
@@ -314,9 +314,7 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if op.name in _TEMPLATED and (shaped := _without_template(op, args)) is not None:
             return _apply(*shaped, kwargs)
         targets = writes.targets_of(op, args, kwargs)
-        for root in map(root_of, tensors if "out" in kwargs else tensors[len(targets) :]):
-            if "held" in vars(root) and not _skips_values(op, call, tensors[0]):
-                _before_read(root, op.name)
+        reads.check_operands(op, call, tensors, targets)
         if targets:
             return writes.write(op, call, targets, tensors)
         if not reads.needs_unsharded(op, tensors):
@@ -328,19 +326,6 @@ def _apply(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         call = (owner.wrap(func, weight), args, kwargs)
     in_parts = any(w and not w.layout.is_plain and reads.is_computing(w) for w in origins)
     return reads.on_unsharded(call, reads.as_argument if in_parts else reads.unsharded)
-
-
-def _before_read(tensor: Tensor, op: str) -> None:
-    if "held" in vars(root := root_of(tensor)):
-        if (owner := owner_of(origin_of(root))) is not None:
-            owner.before_early_read()
-        check_read(root, op)
-
-
-def _skips_values(op: Op, call: Call, source: Tensor) -> bool:
-    if op.name in ("to", "cpu", "cuda"):  # `meta` cannot tell whether these move anything
-        return memory_of(call[0](*call[1], **call[2])) == memory_of(source)
-    return op.is_factory or (op.may_view and bool(would_view(call, source)))
 
 
 def _without_template(op: Op, args: Any) -> tuple[Callable[..., Any], Any] | None:

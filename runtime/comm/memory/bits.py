@@ -18,11 +18,6 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return compat.flat(tensor.detach().contiguous()).view(torch.uint8)
 
 
-def spanned(tensor: Tensor) -> Tensor:
-    """A flat view from the tensor's first element to its last, with any gaps between them."""
-    return tensor.as_strided((compat.span(tensor),), (1,))
-
-
 def bytes_differ(one: Tensor, other: Tensor) -> Tensor:
     """A flag on the device."""
     return (as_bytes(one) != as_bytes(other)).any()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.comm.memory.bits import as_bytes, checksum, spanned
+from fsdpc.runtime.comm.memory.bits import as_bytes, checksum
 from fsdpc.runtime.model.loop.generators import Generators
 from fsdpc.runtime.model.loop.reach import ABSENT, Reach, read, write
 from fsdpc.runtime.model.loop.settings import NAMES, SETTINGS
@@ -143,7 +143,7 @@ class SharedState:
     def checksums(self) -> dict[str, int]:
         """Of the tensors that are too large to copy, by name. The host waits for them."""
         tensors = self.reach.tensors.values()
-        return {name: checksum(spanned(t)) for t, name in tensors if not _is_small(t)}
+        return {name: checksum(compat.spanned(t)) for t, name in tensors if not _is_small(t)}
 
     def _take(self) -> Snapshot:
         found = self._fixed()
