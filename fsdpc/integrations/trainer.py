@@ -87,6 +87,13 @@ def _has_own_save(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and type(model).save_pretrained is not stock
 
 
+def _writes_on_first_rank(trainer: Any, is_partitioned: bool) -> bool:
+    is_overridden = internals.has_own_writer(trainer, ShardedTrainer) or _has_own_save(
+        trainer.model
+    )
+    return _is_of_sentences(trainer) or (is_overridden and not is_partitioned)
+
+
 class ShardedTrainer(Trainer):
     """`internals.py` gives some of these methods their private names."""
 
@@ -104,9 +111,7 @@ class ShardedTrainer(Trainer):
         if state.serves_lone_ranks() and not lone.have_all_come(state.coordinator, "save_model"):
             if self.args.should_save:
                 internals.write_state_dict(self, folder, self.model.state_dict())
-        elif state.params.is_partitioned or not (
-            internals.has_own_writer(self, ShardedTrainer) or _has_own_save(self.model)
-        ):
+        elif not _writes_on_first_rank(self, state.params.is_partitioned):
             internals.write_model(self, folder)
         else:  # a subclass writes files of its own, which only the first rank does under DDP
             with together(state, "save_model"), mock.patch.object(self, "saves_alone", True):
