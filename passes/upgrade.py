@@ -3,7 +3,8 @@
     version 1   its verifier left some bytes out of the budget
     version 2   the costs could hold buffers for the whole step, as multiples of the largest bucket
 
-Neither wrote `fsdp.version`, or had `fsdp.update`.
+Neither wrote `fsdp.version`, or had `fsdp.update`. Both let the weights of a bucket differ in
+settings, and ran with those of the first.
 Only the second has `lost_seconds_per_byte` in its costs.
 """
 
@@ -13,7 +14,15 @@ from fsdpc.passes.analysis.interpreter import Flight, interpret
 from fsdpc.passes.analysis.memory import ACTIVATIONS, OPTIMIZER_STEP, Memory
 from fsdpc.passes.analysis.verify import Verify, budgeted_counts, limit_of
 from fsdpc.passes.ir.costs import Costs, Forecast
-from fsdpc.passes.ir.dialect import AllGatherOp, Collective, ReduceScatterOp, SiteOp
+from fsdpc.passes.ir.dialect import (
+    BUCKET_SETTINGS,
+    AllGatherOp,
+    BucketOp,
+    Collective,
+    ReduceScatterOp,
+    SiteOp,
+    weights_of,
+)
 from fsdpc.passes.ir.errors import InvalidIR
 from fsdpc.passes.ir.kinds import Amount, fault, kind_of
 from fsdpc.passes.ir.op import Op, Value
@@ -40,6 +49,10 @@ def upgrade(step: Step) -> None:
         is_first = "lost_seconds_per_byte" not in fields
         step.put(Costs.ATTRIBUTE, fields)
     step.put(VERSION_ATTRIBUTE, VERSION)
+    for bucket in step.find(BucketOp):
+        head, *others = weights_of(bucket.result)
+        for other in others:
+            other.set(**{name: head.attrs.get(name) for name in BUCKET_SETTINGS})
     check_structure(step)
     step.add_update()
     if any(scratch):

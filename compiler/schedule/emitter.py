@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
-import functools
 import hashlib
 import keyword
+import linecache
 import re
-import runpy
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fsdpc.passes.ir.costs import Costs
 from fsdpc.passes.ir.dialect import (
@@ -89,25 +86,20 @@ def load(
     deferred: Sequence[tuple[str, str]] = (),
     early: Sequence[Sequence[str]] = (),
 ) -> Program:
-    """Writes `source` to a file and loads it, so that tracebacks and debuggers can show it."""
+    """Loads `source`, in a way that tracebacks and debuggers can show. It is written to `path`."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    path = path or _scratch_folder() / f"step_{digest}.py"
-    path.write_text(source, encoding="utf-8")
+    name, defined = str(path or f"<fsdpc step_{digest}.py>"), dict[str, Any]()
+    if path is not None:
+        path.write_text(source, encoding="utf-8")
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), defined)
     buckets = [[weights[name] for name in names] for names in resident]
     late = frozenset((layer, weights[name]) for layer, name in deferred)
     first = [[weights[name] for name in names] for names in early]
-    defined = runpy.run_path(str(path))
     rounding = parse_rounding(defined.get("ROUNDED", {}), weights)
     settings = {"rounding": rounding, "chunk": defined.get("CHUNK", 0)}
     settings["host_state"] = defined.get("HOST_STATE", 0)
     return Program(digest, defined["step"], weights, buckets, late, first, **settings)
-
-
-@functools.cache
-def _scratch_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="fsdpc-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
 
 
 class _Emitter:

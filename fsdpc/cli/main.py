@@ -35,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"fsdpc {args.command}: error: {error}", file=sys.stderr)
         return 1
-    except BrokenPipeError:  # as after `| head`; Python would fail again at its last flush
+    except BrokenPipeError:
+        if args.command == "run":  # the script's own, as from a worker that died
+            raise
+        # As after `| head`. Python would fail again at its last flush.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:

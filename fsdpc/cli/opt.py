@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 from fsdpc.cli.errors import CommandError
+from fsdpc.cli.paths import file_path
+from fsdpc.compiler.inspect.report.files import write_whole
 from fsdpc.compiler.schedule.emitter import emit
 from fsdpc.passes.analysis.verify import Verify
 from fsdpc.passes.ir.errors import InvalidIR, PassError
@@ -33,7 +35,7 @@ from fsdpc.passes.upgrade import upgrade
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", nargs="?", help="a step's module, as in a dump, or - for stdin")
-    add("-o", "--output", metavar="FILE", default="-", help="where to write; stdout by default")
+    add("-o", "--output", type=file_path, metavar="FILE", default="-", help="stdout by default")
     add("--emit-python", action="store_true", help="write the program in place of the module")
     add(
         "--locations",
@@ -145,7 +147,7 @@ def _find(name: str) -> tuple[Pass, ...]:
 def _read(path: str, name: str) -> str:
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        return data.decode("utf-8")
+        return data.decode("utf-8").removeprefix("\N{BYTE ORDER MARK}")
     except OSError as error:
         raise CommandError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -154,11 +156,11 @@ def _read(path: str, name: str) -> str:
         raise CommandError(f"{name}:{line}:{column}: [syntax] IR must be UTF-8 text") from None
 
 
-def _write(path: str, text: str) -> None:
-    if path == "-":
+def _write(path: Path, text: str) -> None:
+    if str(path) == "-":
         sys.stdout.write(text)
         return
     try:
-        Path(path).write_text(text, encoding="utf-8")
+        write_whole(path, text)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None

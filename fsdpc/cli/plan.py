@@ -14,10 +14,10 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fsdpc.cli.errors import CommandError
+from fsdpc.cli.paths import file_path
 
 if TYPE_CHECKING:
     from fsdpc.compiler.offline.hardware import Hardware
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", action="append", metavar="CLASS", help="a class of the model's layers")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     add("--json", action="store_true", help="print one JSON object and nothing else")
-    add("--report", type=Path, metavar="FILE", help="also write the plan's HTML report")
+    add("--report", type=file_path, metavar="FILE", help="also write the plan's HTML report")
 
     add = parser.add_argument_group("the question").add_argument
     sought = ("batch", "seq", "world-size", "layout")
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reduce-dtype", choices=_DTYPES, default="float32", help="of reductions (float32)")
     policies = ("auto", "none", "selective", "full")
     add("--checkpointing", choices=policies, default="auto", help="auto: the planner's (auto)")
-    add("--eager-loss", action="store_true", help="the loss runs uncompiled")
+    add("--eager-loss", action="store_true", help="the loss is dense, and runs uncompiled")
     add("--eager-layers", action="store_true", help="the layers run uncompiled")
     add("--attention", choices=("flash2", "cudnn", "triton"), help="its kernel, if you know it")
     add("--budget", default="auto", metavar="SIZE", help="auto, min, 40GiB or 80%% (auto)")
@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the hardware").add_argument
     add("--device", metavar="NAME", help=f"{_DEVICES} or a JSON file")
-    add("--calibration", type=Path, metavar="FILE", help="a calibration.json from fsdpc.record")
+    add("--calibration", type=file_path, metavar="FILE", help="fsdpc.record's calibration.json")
     add("--device-memory", metavar="SIZE", help="of one GPU, such as 40GiB")
     add("--memory-bandwidth", type=_figure, metavar="GB/S", help="of one GPU")
     add("--tflops", type=_figure, metavar="N", help="that a large matrix product reaches")
@@ -207,6 +207,7 @@ def _job(args: argparse.Namespace, hardware: Hardware) -> Job:
         reduce_dtype=args.reduce_dtype,
         checkpointing=args.checkpointing,
         compiled_loss=not args.eager_loss,
+        chunked_loss=not args.eager_loss,
         budget=budget,
         host_budget=_host_budget(args.host_budget),
         compiled_layers=not args.eager_layers,
@@ -230,7 +231,7 @@ def _job(args: argparse.Namespace, hardware: Hardware) -> Job:
 def _hardware(args: argparse.Namespace) -> Hardware:
     """A flag overrides the calibration, which overrides the preset."""
     from fsdpc.compiler.offline.calibration import read_calibration
-    from fsdpc.compiler.offline.devices import find_device
+    from fsdpc.compiler.offline.devices import Device, find_device
     from fsdpc.compiler.offline.hardware import Hardware
 
     preset = None if args.device is None else find_device(args.device)
@@ -243,11 +244,13 @@ def _hardware(args: argparse.Namespace) -> Hardware:
         device = device.attending(args.attention)
     if args.no_nvlink:
         device = device.on_pcie()
+        calibration = calibration and replace(calibration, is_capped=True)
     if args.device_memory is not None:
         size = _device_memory(args.device_memory)
         device = replace(device, memory_bytes=size, measured_usable=None)
     if args.memory_bandwidth:
-        device = replace(device, memory_bytes_per_second=args.memory_bandwidth * 1e9)
+        rate = args.memory_bandwidth * 1e9  # the card's own figure, of which kernels reach a share
+        device = replace(device, memory_bytes_per_second=rate, memory_share=Device.memory_share)
     if args.tflops:
         rates = {**device.flops_per_second, args.param_dtype: args.tflops * 1e12}
         device = replace(device, flops_per_second=rates)

@@ -29,7 +29,9 @@ _OPTIONS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [the script's arguments]"
     for name, text in _OPTIONS.items():
-        parser.add_argument(_flag(name), help=text)
+        parser.add_argument(
+            _flag(name), action="append" if name == "layers" else "store", help=text
+        )
     parser.add_argument("--no-recompute", action="store_true", help="keep every activation")
     parser.add_argument("--offload", action="store_true", help="keep the shards on the host")
     parser.add_argument(
@@ -86,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     if "layers" in options:
-        options["layers"] = options["layers"].replace(",", " ").split()
+        options["layers"] = " ".join(options["layers"]).replace(",", " ").split()
     for name, value in options.items():
         try:
             Options.parse({name: value})

@@ -94,6 +94,11 @@ class WeightOp(Declaration, name="fsdp.weight"):
         return bool(self.resident or self.retain or self.retained or self.reshard_to)
 
 
+# The passes and the emitter read these from a bucket's first weight, so all must have the same.
+BUCKET_SETTINGS: tuple[str, ...] = ("resident", "ranks", "replicas", "sync", "all_reduce")
+BUCKET_SETTINGS += ("reshard_to", "retain", "retained")
+
+
 class BucketOp(Declaration, name="fsdp.bucket"):
     """Weights that travel in one collective."""
 
@@ -104,7 +109,7 @@ class BucketOp(Declaration, name="fsdp.bucket"):
         owners: list[Any] = [getattr(value.owner, "operation", None) for value in raw.operands]
         if not owners or any(owner is None or owner.name != "fsdp.weight" for owner in owners):
             return "takes one or more results of fsdp.weight"
-        for key in ("dtype", "reduce_dtype", "group", "model", "resident"):
+        for key in ("dtype", "reduce_dtype", "group", "model"):
             if len({str(op.attributes[key]) for op in owners if key in op.attributes}) > 1:
                 return f"mixes weights of different {key}"
         for key, absent in (("link", 0), ("parts", 1)):

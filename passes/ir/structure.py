@@ -3,6 +3,7 @@
 Attributes that the dialect does not declare are the user's own, and may hold anything.
 """
 
+import itertools
 from typing import Any, cast
 
 from fsdpc.passes.ir import dialect
@@ -132,6 +133,12 @@ def _check_declarations(step: Step) -> None:
         if weight.link > links:
             message = f"has link = {weight.link}, but fsdp.costs lists {links} under links"
             raise BrokenRule("attribute", weight, message)
+    for bucket in step.find(dialect.BucketOp):
+        head, *others = dialect.weights_of(bucket.result)
+        for other, name in itertools.product(others, dialect.BUCKET_SETTINGS):
+            if getattr(other, name) != getattr(head, name):
+                message = f"has {head.fqn!r} and {other.fqn!r}, which differ in {name}"
+                raise BrokenRule("attribute", bucket, f"{message}; set it on all of its weights")
     for op in (*step.find(dialect.BucketOp), *step.find(SiteOp)):
         if any(len(set(values)) < len(values) for values in (op.reads, op.writes)):
             raise BrokenRule("structure", op, "names the same weights twice")
@@ -148,10 +155,11 @@ def _check_loop(step: Step) -> None:
             raise BrokenRule("structure", step.loop, f"carries only collectives, not {kind}")
     if not step.find(MicrobatchOp, step.body):
         raise BrokenRule("microbatches", step.loop, "must hold an fsdp.microbatch")
-    members: list[list[object]] = [[] for _ in range(min(step.group, len(step.body)))]
+    group = step.group
+    members: list[list[object]] = [[] for _ in range(min(group, len(step.body)))]
     for name, layer, member in sites_of(step.body):
         members[min(member, len(members) - 1)].append((name, layer))
-    if any(each != members[0] for each in members) or step.group > len(step.body):
+    if any(each != members[0] for each in members) or group > len(step.body):
         raise BrokenRule("microbatches", step.loop, "must run the same sites for each member")
     for ops in (step.before, step.body, step.after):
         marks = [op for op in ops if isinstance(op, (SiteOp, MicrobatchOp))]
@@ -163,8 +171,8 @@ def _check_loop(step: Step) -> None:
         for op in step.find(MicrobatchOp, others):
             raise BrokenRule("microbatches", op, "is the second in one copy of the microbatch")
         for site in step.find(SiteOp, others):
-            if site.member >= step.group:
-                raise BrokenRule("microbatches", site, f"is in a group of only {step.group}")
+            if site.member >= group:
+                raise BrokenRule("microbatches", site, f"is in a group of only {group}")
         if sites_of(ops) != sites_of(step.body):
             raise BrokenRule("microbatches", first, "starts other sites than the loop's body has")
 

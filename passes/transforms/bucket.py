@@ -93,10 +93,9 @@ def _by_layer(step: Step, costs: Costs) -> list[_Group]:
     pieces = {shard.op: op for op in step.find(ProductsOp, step.body) for shard in op.writes}
     groups: dict[object, _Group] = {}
     for weight, uses in sites.items():
-        stays = (weight.constant, weight.resident)
-        ranks = (weight.link, weight.ranks, weight.replicas, weight.parts)
+        settings = [getattr(weight, name) for name in ("constant", *dialect.BUCKET_SETTINGS)]
         owners = (weight.group, weight.model, None if weight.group else pieces.get(weight))
-        dtypes = (*owners, weight.dtype, weight.reduce_dtype, *stays, *ranks)
+        dtypes = (*owners, weight.dtype, weight.reduce_dtype, weight.link, weight.parts, *settings)
         even = _even(costs.link(weight.link))
         # A large weight that backward does not read, such as an embedding, is not gathered again.
         apart = tuple(uses) in again and weight not in read_again and weight.bytes > 4 * even

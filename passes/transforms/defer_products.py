@@ -1,5 +1,6 @@
 """Leaves compute for the end of backward, for the last reductions to hide behind."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,6 +69,10 @@ def _defer(step: Step, sites: list[BackwardOp], costs: Costs) -> str:
     }
     if not tail:
         return "no weight's gradient in the last layers is a compiled matrix product"
+    # The runtime knows a deferred product by its layer, so it would defer those of every call.
+    calls = Counter(op.layer for op in sites)
+    if not (tail := {op: shards for op, shards in tail.items() if calls[op.layer] == 1}):
+        return "the last layers run several times in a forward"
     movable = {op: free for op, shards in tail.items() if (free := _free(shards, last))}
     if not movable:
         return "tensor or expert parallelism has cut the last layers, or they are another model's"

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from fsdpc.passes.ir.costs import Costs
+from fsdpc.passes.ir.costs import Costs, Forecast
 from fsdpc.passes.ir.dialect import (
     AllGatherOp,
     ForwardOp,
@@ -14,6 +14,7 @@ from fsdpc.passes.ir.dialect import (
     SiteOp,
     weights_of,
 )
+from fsdpc.passes.ir.errors import InvalidIR
 from fsdpc.passes.ir.op import Value
 from fsdpc.passes.ir.step import Step
 from fsdpc.passes.planner.forecast import (
@@ -45,6 +46,9 @@ class Plan:
     needs = ("peel", "insert-all-gathers", "insert-reduce-scatters")
 
     def __call__(self, step: Step) -> None:
+        if Forecast.is_on(step):
+            message = "the module has a plan already. Run plan on the dump of an earlier pass."
+            raise InvalidIR(message, "precondition", step.location)
         costs = Costs.of(step)
         budget = int(costs.budget * (1 - costs.margin))
         if (hosted := _with_hosted_state(step, costs, budget)) != costs:

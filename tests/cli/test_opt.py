@@ -1,7 +1,9 @@
 """`fsdpc opt`, called in this process."""
 
 import ast
+import errno
 import io
+import os
 import random
 import re
 import sys
@@ -261,3 +263,45 @@ def test_the_documented_pass(opt):
     assert furthest("plan") > furthest("prefetch-one-site") == 1
     (flags,) = re.findall(r"`fsdpc opt FILE (--passes mine:.*?)`", page)
     assert opt(texts["plan"], *flags.split()) == texts["verify"]
+
+
+def test_a_planned_module_is_not_planned_again(opt):
+    assert opt(stages(1)["plan"], "--plan", fails=True)[1] == "precondition"
+
+
+@pytest.mark.parametrize("setting", ["resident", "sync = false"])
+def test_a_buckets_weights_agree_and_an_older_modules_take_the_firsts(opt, setting):
+    step = ir.parse("forward a %sa %sb; loss; backward a %sa %sb -> %sa %sb")
+    text = ir.run(step, BY_NAME["bucket"]).text().replace('fqn = "a"', f'fqn = "a", {setting}')
+    line, rule, error = opt(text, fails=True)
+    assert (line, rule) == (line_of(text, "fsdp.bucket"), "attribute")
+    assert f"'a' and 'b', which differ in {setting.split()[0]}" in error
+    older = without(re.sub(r", fsdp.version = 3 : i64", "", text), "fsdp.update")
+    assert sum(setting in line for line in opt(older).splitlines() if "fqn" in line) == 2
+
+
+def test_paths_and_files_as_users_have_them(opt, monkeypatch, tmp_path):
+    text = stages(1)["verify"]
+    assert opt(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()) == text
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (kept := Path("kept.mlir")).touch(0o640)
+    (link := Path("link.mlir")).symlink_to(kept)
+    opt(text, "--output=~/link.mlir")
+    assert link.is_symlink() and kept.read_text() == text and kept.stat().st_mode & 0o777 == 0o640
+    with pytest.raises(SystemExit):
+        opt(text, "-o", "folder/")
+    assert not Path("folder").exists()
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        opt(text, "-o", "pipe")
+        assert pipe.read() == text
+
+
+def test_a_full_disk_leaves_the_output_as_it_was(opt, monkeypatch):
+    def fill_up(path, *_, **__):
+        path.write_bytes(b"modu")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", fill_up)
+    assert "No space" in opt(text := stages(1)["verify"], "-o", "in.mlir", fails=True)[2]
+    assert os.listdir() == ["in.mlir"] and Path("in.mlir").read_text() == text

@@ -305,3 +305,22 @@ def test_ranks_that_used_different_weights_keep_all_their_products():
     one = Site("backward", "experts", writes={1, 2}, products=Deferrable((0.2, 0.0)))
     other = Site("backward", "experts", writes={2, 3}, products=Deferrable((0.0, 0.3)))
     assert one.join(other).product_shares == {1: 0.2, 3: 0.3}
+
+
+class Looped(models.Net):
+    def forward(self, x):
+        for _ in range(3):
+            x = self.blocks[0](x)
+        return self.head(self.blocks[1](x))
+
+
+def repeat_a_layer():
+    with deferring():
+        pair = Pair(lambda: (Looped(depth=2), models.square_loss)).train()
+    (compiled,) = {p.select(1).program for p in pair.model_state.scheduler.latest.plans.values()}
+    return {layer for layer, _ in compiled.deferred}
+
+
+def test_a_layer_that_runs_several_times_holds_no_operands(ranks):
+    for layers in ranks(2).run(repeat_a_layer):
+        assert "blocks.1" in layers and "blocks.0" not in layers

@@ -81,6 +81,7 @@ Double-click, or scroll with Ctrl, to zoom.</p>
 <script>"use strict";
 {"".join(scripts)}</script></body></html>
 """
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page)
 
 

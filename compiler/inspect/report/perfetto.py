@@ -15,6 +15,7 @@ from fsdpc.passes.analysis.clock import Span
 def write_trace(path: Path, forecast: Sequence[Span], measured: Sequence[Span]) -> None:
     """Two processes, with a track for each stream."""
     events = [*_process(1, "forecast", forecast), *_process(2, "measured", measured)]
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, json.dumps({"displayTimeUnit": "ms", "traceEvents": events}))
 
 
