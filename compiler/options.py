@@ -26,6 +26,7 @@ from fsdpc.runtime.params import codes
 _KERNELS = ("inductor", "eager")
 _SHORT_DTYPES = dict.fromkeys(("float8", "fp8", "e4m3", "float8_e4m3"), "float8_e4m3fn")
 _SHORT_DTYPES["e5m2"] = "float8_e5m2"
+_LEAST_WITHOUT_UNIT = 4096  # whoever types a smaller number means gigabytes
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -104,6 +105,11 @@ def parse_budget(value: Any) -> int | str | Percent:
             return Percent(float(match[1]))
         if match and match[2] in _UNITS:
             size = Fraction(match[1]) * _UNITS[match[2]]
+        if match and not match[2] and size < _LEAST_WITHOUT_UNIT:
+            raise ValueError(
+                f"options['memory_budget'] is {value!r}, which would be bytes. Add a unit, as in "
+                f"'{text}GiB'."
+            )
     elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
         size = value
     if size is None or size < 1:
@@ -123,11 +129,11 @@ def parse_host_budget(value: Any) -> int | None:
     if re.fullmatch(r"0+\.?0*\s*([kmgt]i?)?b?", text):
         return 0
     with contextlib.suppress(ValueError):
-        if isinstance(size := parse_budget(value), int):
+        if isinstance(size := parse_budget(text), int):
             return size
     raise ValueError(
-        f"options['host_budget'] is {value!r}. Give the host memory that each rank may fill, in "
-        "bytes or as a size such as '100GiB'; 0 for none; or 'auto'."
+        f"options['host_budget'] is {value!r}. Give the host memory that each rank may fill, as "
+        "a size such as '100GiB'; 0 for none; or 'auto'."
     )
 
 

@@ -26,6 +26,7 @@ class Calibration:
     ring: Ring  # that was measured
     measured: LinkCosts
     dtypes: tuple[str, ...]  # whose rates were measured
+    is_capped: bool = False  # the job's GPUs may lack the fabric that was measured
 
     def link(self, ring: Ring, assumed: LinkCosts) -> tuple[LinkCosts, str]:
         """The link for `ring`, and a note if it is not what was measured."""
@@ -35,18 +36,24 @@ class Calibration:
                 all_reduce_latency=assumed.all_reduce_latency,
                 all_reduce_seconds_per_byte=assumed.all_reduce_seconds_per_byte,
             )
-        leaves_node = ring.crosses_nodes and not old.crosses_nodes
-        if (ranks, ring.sharing) == (old.ranks, old.sharing) and not leaves_node:
+        if old.crosses_nodes and not ring.crosses_nodes:
+            return assumed, (
+                f"The link was measured across nodes. Within one it is the {self.preset} preset's."
+            )
+        is_capped = self.is_capped or (ring.crosses_nodes and not old.crosses_nodes)
+        if (ranks, ring.sharing) == (old.ranks, old.sharing) and not is_capped:
             return measured, ""
         if old.ranks == 1:
             return assumed, f"One rank measures no link, so the link is the {self.preset} preset's."
         hops, share = (ranks - 1) / (old.ranks - 1), ring_share(ranks) / ring_share(old.ranks)
         share *= ring.sharing / old.sharing if old.crosses_nodes else 1
         scaled = [value * by for value, by in zip(measured[:4], (hops, share) * 2, strict=True)]
-        note = f"The link was measured on {old.ranks} ranks, and is scaled to {ranks} as a ring."
-        if leaves_node:
+        note = f"The link was measured on {old.ranks} ranks"
+        note += "." if ranks == old.ranks else f", and is scaled to {ranks} as a ring."
+        if is_capped:
             scaled = list(map(max, scaled, assumed))
-            note += f" It is taken to be no faster than the {self.preset} preset's network."
+            fabric = "network" if ring.crosses_nodes else "PCIe"
+            note += f" It is taken to be no faster than the {self.preset} preset's {fabric}."
         return LinkCosts._make((*scaled, *measured[4:])), note
 
 

@@ -51,11 +51,8 @@ class Hardware:
         """
         node, size = self.device.links.node, exchange.bytes
         ring, known = Ring(ranks, node=node), self
-        if not ring.crosses_nodes:  # figures for the network say nothing about a node
-            if self.calibration is not None and self.calibration.ring.crosses_nodes:
-                known = Hardware(self.device, None, self.bandwidth, self.latency)
-            if span > node:
-                known = Hardware(self.device, known.calibration)
+        if span > node and not ring.crosses_nodes:  # the user's figures are for the network
+            known = Hardware(self.device, self.calibration)
         link = known.link(ring, 1, size)[0]
         seconds, sent = size * link.gather_seconds_per_byte, size * ring_share(ranks)
         if exchange.kind == ALL_REDUCE:  # a reduce-scatter and an all-gather

@@ -120,6 +120,11 @@ def find_source(name: str, trust_remote_code: bool, images: Images = NO_IMAGES) 
         parameters = inspect.signature(function).parameters
         takes = tuple(each for each in ("batch", "seq") if each in parameters)
         return Source(name, function, takes, images=images)
+    if re.fullmatch(r".*\.py(:[\w.]+)?", name):
+        raise PlanError(
+            f"{name} is a path to Python code. Give module:function, such as folder.model:build "
+            "for the function build in folder/model.py."
+        )
     try:
         import transformers
     except ImportError:

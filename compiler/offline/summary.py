@@ -19,6 +19,7 @@ from fsdpc.compiler.offline.workloads.images import has_vision
 from fsdpc.compiler.offline.workloads.state import HOST_MEMORY
 from fsdpc.passes.analysis.levels import LayerLevel, as_table
 from fsdpc.passes.ir.formulas import aligned, show_bytes, show_seconds
+from fsdpc.runtime.profiling.peaks import peak_flops_of
 
 _SOUGHT = {
     "batch": "largest microbatch",
@@ -52,7 +53,7 @@ def summarise(
             {"changes": each.changes, **_figures(planner, each.job, each.outcome, tokens)}
             for each in (() if outcome.fits else remedies(planner, job))
         ],
-        "script": script_of(job),
+        "script": script_of(job, planner.layers),
         "search": None,
         "notes": [*_notes(planner, job), *_fsdp2_notes(planner, job, fsdp2)],
     }
@@ -77,7 +78,7 @@ def _figures(planner: Planner, job: Job, outcome: Outcome, tokens: int | None) -
     device, calibration = planner.hardware.device, planner.hardware.calibration
     rate = outcome.model_flops / outcome.step_seconds / job.world_size
     # A calibration takes an H100's figures for a device that it does not know.
-    is_known = not calibration or calibration.preset in device.name.lower()
+    is_known = not calibration or peak_flops_of(device.name) == device.peak_flops
     has_peak = is_known and device.peak_flops >= device.flops_per_second["bfloat16"]
     seconds = tokens and tokens / outcome.tokens_per_second
     return outcome.as_json() | {
@@ -238,7 +239,7 @@ def _table(summary: dict[str, Any], job: Job) -> list[str]:
         return f"{title:<27}{cells}" + f"   +/-{error:.0%}" * bool(error)
 
     yes = ("no", "yes").__getitem__
-    is_tight = any(each["fits_device"] and not each["fits"] for each in both)
+    is_tight = any(each["fits_device"] != each["fits"] for each in both)
     whole, run = "{:,.0f}".format, f"time for {_short(summary['tokens'] or 0)} tokens"
     return [
         f"{'Forecast':<27}{'fsdpc':>14}{'FSDP2':>14}",

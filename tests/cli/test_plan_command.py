@@ -389,6 +389,9 @@ def test_a_models_own_code_runs_only_if_asked(refusal, tmp_path):
         ("Tied", "--batch 4096 --seq 8192", "not the whole step"),
         ("Tied", "--replicas 3", "must divide"),
         ("Tied", "--budget lots", "--budget is 'lots'"),
+        ("Tied", "--budget 60", "--budget is '60'"),
+        ("Tied", "--host-budget 200", "--host-budget is '200'"),
+        ("Tied", "--device-memory 80", "--device-memory is '80'"),
         ("Tied", "--budget 1TB", "more than the device's"),
         ("Tied", "--report absent/plan.html", "a folder that exists"),
         ("frozen", "--seq 8", "needs a gradient"),
@@ -472,6 +475,24 @@ def test_only_our_column_chunks_the_loss(plan):
     found = plan(f"{HERE}:ManyWords", "--world-size 2 --device h100 --batch 8 --seq 256")
     logits = 8 * 256 * 64 * WORDS * 2
     assert found["peak_bytes"] < logits < found["fsdp2"]["peak_bytes"]
+
+
+def test_an_eager_loss_is_dense_in_both_columns(plan):
+    flags = "--world-size 2 --device h100 --batch 8 --seq 256 --eager-layers --eager-loss"
+    found = plan(f"{HERE}:ManyWords", f"{flags} --layers Block")
+    assert found["peak_bytes"] > 8 * 256 * 64 * WORDS * 2
+    assert "    \"layers\": ['Block']," in found["script"]
+
+
+def test_the_text_says_that_a_job_within_its_budget_overflows_the_device(plan, capsys):
+    flags = f"--world-size 2 --device h100 {QUICK}"
+    memory = int(1.05 * plan(f"{HERE}:wide", flags)["peak_bytes"])
+    main(["plan", f"{HERE}:wide", *f"{flags} --device-memory {memory} --budget 100%".split()])
+    assert re.search(r"fits in .* yes .*\nfits the whole device +no", capsys.readouterr().out)
+
+
+def test_a_path_to_code_is_told_from_a_config(refusal):
+    assert "Give module:function" in refusal("./examples/model.py:build")
 
 
 def stacked():

@@ -1,5 +1,6 @@
 """The cost model of `fsdpc plan`, against figures that others measured."""
 
+import argparse
 import json
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from benchmarks.published.__main__ import main as published
 from benchmarks.published.runs import read_runs
+from fsdpc.cli import plan as command
 from fsdpc.compiler.offline.calibration import read_calibration
 from fsdpc.compiler.offline.devices import PRESETS, Ring, find_device
 from fsdpc.compiler.offline.gpus.roofline import Kernel
@@ -15,7 +17,7 @@ from fsdpc.compiler.offline.job import Job
 from fsdpc.compiler.offline.models import find_source
 from fsdpc.compiler.offline.planning.fsdp2 import fsdp2_of
 from fsdpc.compiler.offline.planning.planner import Planner
-from tests.cli.test_plan_command import CALIBRATION, HERE, ROOT
+from tests.cli.test_plan_command import CALIBRATION, HERE, QUICK, ROOT
 
 H100, GIB = PRESETS["h100"], 2**30
 
@@ -148,3 +150,32 @@ def test_a_forecast_says_that_a_window_is_priced_as_a_dense_mask(plan, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = plan(tmp_path, "--world-size 2 --device h100 --batch 1 --seq 64 --eager-layers")
     assert "sliding window" in " ".join(found["accuracy"]["outside"])
+
+
+def calibrated(tmp_path, *flags, **changes):
+    link = dict.fromkeys(CALIBRATION["link"], 1e-15)
+    data = CALIBRATION | {"device": "NVIDIA H100 PCIe", "link": link} | changes
+    (path := tmp_path / "calibration.json").write_text(json.dumps(data))
+    command.add_arguments(parser := argparse.ArgumentParser())
+    return command._hardware(parser.parse_args(["model", "--calibration", str(path), *flags]))
+
+
+def test_flags_mean_the_same_beside_a_calibration(tmp_path):
+    flags = "--device", "h100", "--no-nvlink", "--memory-bandwidth", "3350"
+    hardware = calibrated(tmp_path, *flags)
+    assert hardware.link(Ring(2), 1)[0][:4] == H100.on_pcie().link(Ring(2), 1)[:4]
+    kernel = Kernel(10**9, 0, "bfloat16")
+    assert hardware.device.seconds(kernel) == H100.seconds(kernel)
+
+
+def test_a_measured_network_says_nothing_of_a_node(tmp_path):
+    hardware = calibrated(tmp_path, "--device", "h100", ranks=16)
+    link, note = hardware.link(Ring(8), 2)
+    assert link == H100.link(Ring(8), 2) and "measured across nodes" in note
+    assert hardware.link(Ring(16), 1)[0].gather_seconds_per_byte == 1e-15
+
+
+def test_a_calibrated_card_that_is_known_has_a_utilisation(plan, tmp_path):
+    calibrated(tmp_path)
+    flags = f"--world-size 2 --calibration {tmp_path}/calibration.json {QUICK}"
+    assert plan(f"{HERE}:wide", flags)["mfu"] > 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fsdpc.compiler.offline.job import AUTO, Job
 
 
-def script_of(job: Job) -> list[str]:
+def script_of(job: Job, layers: list[str] | None = None) -> list[str]:
     lines, options = list[str](), dict[str, str]()
     tensor, experts = job.tensor_parallel, job.expert_parallel
     data = {"replicate": job.replicas} if job.replicas > 1 else {}
@@ -20,6 +20,8 @@ def script_of(job: Job) -> list[str]:
         lines.append(f"# Split the model over {' and '.join(axes)}, as docs/parallelism.md shows.")
     dtypes = f"torch.{job.param_dtype}, torch.{job.reduce_dtype}"
     options["mp_policy"] = f"fsdpc.MixedPrecisionPolicy({dtypes})"
+    if layers:
+        options["layers"] = repr(layers)
     if job.offload:
         options["offload_policy"] = "fsdpc.CPUOffloadPolicy()"
     if job.budget != "auto":
