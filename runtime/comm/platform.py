@@ -204,7 +204,13 @@ class CudaPlatform(Platform):
         self.cuda.synchronize(self.device)
 
     def queued_work(self) -> Callable[[], bool] | None:
-        return self.cuda.current_stream(self.device).record_event().query
+        event, on_device = self.cuda.current_stream(self.device).record_event(), self.this_device()
+
+        def has_finished() -> bool:
+            with on_device():  # on a thread that has no device, CUDA may open a context on GPU 0
+                return event.query()
+
+        return has_finished
 
     def allocated_bytes(self) -> int:
         return self.cuda.memory_allocated(self.device)

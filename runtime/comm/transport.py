@@ -194,6 +194,9 @@ class CoalescedTransport(Transport):
             _all_gather(gathered[0], own[0], self.group)
 
     def reduce_scatter(self, transfers: Sequence[tuple[Tensor, Tensor]]) -> None:
+        if transfers[0][0].is_complex():  # NCCL has no such dtype
+            real = transfers[0][0].dtype.to_real()
+            transfers = [(out.view(real), given.view(real)) for out, given in transfers]
         if len(transfers) > 1:
             compat.reduce_scatter_each(self.group, *map(list, zip(*transfers, strict=True)))
         else:

@@ -12,6 +12,7 @@ from fsdpc.runtime.params.weight import Weight
 from tests.cuda.jobs import assert_steady, load, shard, train
 from tests.cuda.test_loops import with_adapters
 from tests.support.cuda import hub
+from tests.support.cuda.card import card
 from tests.support.cuda.rank import DEVICE
 
 
@@ -68,3 +69,10 @@ def test_a_triton_kernel_that_writes_a_weight_is_still_watched(monkeypatch):
     monkeypatch.setattr(Weight, "differences", lambda *_: [torch.tensor(True, device="cuda")])
     with pytest.raises(RuntimeError, match="changed the parameter 0.weight in place"):
         train(model, backward, steps=1)
+
+
+def test_a_complex_weights_gradient_goes_through_nccl():
+    model = shard(torch.nn.Linear(512, 512, dtype=torch.cfloat), kernels="eager")
+    card.reduced_bytes = 0
+    model(torch.ones(2, 512, dtype=torch.cfloat)).abs().sum().backward()
+    assert card.reduced_bytes >= 513 * 512 * 8 and model.weight.grad.dtype == torch.cfloat

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
@@ -203,6 +204,24 @@ def test_each_roll_call_has_a_new_name():
     store = dist.HashStore()
     first, second = (set(on_threads(3, lambda call: call.name, store)) for _ in range(2))
     assert len(first) == len(second) == 1 and first != second
+
+
+@pytest.mark.parametrize("died", [[0], [1], [1, 2], [0, 2], [2, 0]], ids=str)
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_restart_ignores_the_ranks_that_died_in_a_roll_call(died, late):
+    store = dist.HashStore()
+    earlier = on_threads(3, lambda call: call.name, store)
+    for rank in died:
+        with pytest.raises(RuntimeError, match="Not all 3"):
+            RollCall(store, range(3), rank, timedelta(milliseconds=10))
+
+    def restart(rank):
+        time.sleep(0.05 * (rank == late))
+        return RollCall(store, range(3), rank, SOON).name
+
+    with ThreadPoolExecutor(3) as pool:
+        (name,) = set(pool.map(restart, range(3)))
+    assert name not in earlier
 
 
 def test_a_missing_rank_is_explained():
