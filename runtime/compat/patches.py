@@ -20,6 +20,7 @@ From then on, with no hook
     `_save_state_dict`, `execute_save` and `_distribute_tensors`, of torch.distributed.checkpoint,
     which would save a mix of steps, hang, or load wrong rows (model/state_dicts/checkpoints.py).
     Its `stage`, whose copies would otherwise count as the script's hold on a shard.
+    Its `_create_read_items`, which would pass over rows that a checkpoint lacks.
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words
     (model/checks/wrappers.py).
     The `expandable_segments` of CUDA's allocator, if it is unset (comm/memory/fragmentation.py).
@@ -117,12 +118,14 @@ def wrap_checkpoints(
     save_later: Callable[..., Any],
     stage: Callable[..., Any],
     distribute: Callable[..., Any],
+    read_items: Callable[..., Any],
 ) -> None:
-    """For four inner functions of torch.distributed.checkpoint, as in `wrap_clipping`."""
+    """For five inner functions of torch.distributed.checkpoint, as in `wrap_clipping`."""
     from torch.distributed import _state_dict_utils
     from torch.distributed.checkpoint import (
         _async_thread_executor,
         _state_dict_stager,
+        default_planner,
         state_dict_saver,
     )
 
@@ -134,6 +137,7 @@ def wrap_checkpoints(
     wrap(_async_thread_executor._ThreadBasedAsyncCheckpointExecutor, "execute_save", save_later)
     wrap(_state_dict_stager.StateDictStager, "stage", stage)
     wrap(_state_dict_utils, "_distribute_tensors", distribute)
+    wrap(default_planner, "_create_read_items", read_items)
 
 
 def before_accelerate_prepares(check: Callable[[Any, nn.Module, bool], None]) -> None:

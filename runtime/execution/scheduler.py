@@ -242,11 +242,17 @@ class Scheduler:
     def _reserved_for_others(self, cache: PlanCache) -> int:
         """The bytes that this call must leave for calls of other kinds.
 
-        They cover what such calls hold at their loss, and what a `no_grad` call may need while this
-        one waits for its backward. The sum is rounded up, so that few distinct plans are needed.
+        They cover what such calls hold at their loss, the gradients that they left unreduced, and
+        what a `no_grad` call may need while this one waits for its backward. The sum is rounded up,
+        so that few distinct plans are needed.
         """
         at_loss, no_grad_peaks = self.coordinator.at_loss, self.coordinator.no_grad_peaks
         size = sum(each.holding() for each in at_loss if each.choice.cache is not cache)
+        pending = self.coordinator.gradients.pending
+        if pending and (cache.trace or not torch.is_grad_enabled()):
+            sites = cache.trace.sites if cache.trace else ()
+            counted = set[int]().union(*(site.writes for site in sites))  # by the plan itself
+            size += sum(weight.reduced_bytes for weight in pending if weight.id not in counted)
         if torch.is_grad_enabled():
             size += max(no_grad_peaks.values(), default=0)
         unit = 1 << max(size.bit_length() - 6, 0)

@@ -101,7 +101,7 @@ class Measurements:
 
     def _planned_bytes(self, profiler: Profiler | None) -> int:
         """The live bytes that plans count by themselves: unsharded copies, what other calls hold
-        at their loss, a reduction that the script left in flight, and this call's activations.
+        at their loss or left unreduced, and this call's activations.
         """
         coordinator, params = self.coordinator, self.own.params
         running = [each for scope in coordinator.scopes for each in scope.iterations]
@@ -119,6 +119,8 @@ class Measurements:
         planned = max(sum(sizes.values()), sum(each.holding() for each in waiting))
         if (reduction := coordinator.gradients.in_flight) is not None:
             planned += sum(weight.reduced_bytes for weight in reduction.bucket)
+        others = (w.gradient.local for w in coordinator.gradients.pending if w.model != params.id)
+        planned += sum(each.nbytes for each in others if each is not None)
         return planned + (profiler.live_besides(sizes) if profiler is not None else 0)
 
     def time_step(self, optimizer: object, start: Any) -> Sequence[tuple[Any, Any]]:

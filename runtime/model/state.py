@@ -179,7 +179,8 @@ class ModelState:
         check: Callable[[Microbatches], None] | None = None,
     ) -> Iterator[tuple[Iteration, bool]]:
         """The scheduler's iteration, on a model that is up to date."""
-        self.refresh()
+        if self.refresh():  # not at a read, which may come between a write and a new `.data`
+            self.aliases.check(".data")
         self.peers.platform.fragmentation.relieve()
         subject = {"what": what, "training": self.model.training, "compiled": self.compiling}
         with self.scheduler.iteration(subject, size, microbatches, check) as started:
@@ -210,11 +211,11 @@ class ModelState:
             for group in groups or self.params.groups:
                 refresh.refresh_weights(self.params, group, self)
 
-    def refresh(self) -> None:
-        """Picks up the script's changes to the model. Inside a scope, it checks only once."""
+    def refresh(self) -> bool:
+        """Picks up the script's changes to the model. False if it has done so in this scope."""
         scopes = self.coordinator.scopes
         if scopes and self.refreshed_in is not None and self.refreshed_in() in scopes:
-            return
+            return False
         self.refreshed_in = weakref.ref(scopes[-1]) if scopes else None
         stand_ins.clear()
         self.adopt_changes()
@@ -222,10 +223,11 @@ class ModelState:
             refresh.check_nothing_added(self.model, self.weights, self.ignored)
             self.registrations = registrations().watch(self.model)
         refresh.check_devices(self.weights)
-        self.aliases.check()
+        self.aliases.check("early")
         if self.optimizer_event is not None:
             self.optimizer_event.wait()
             self.optimizer_event = None
+        return True
 
     # As a planner
 
@@ -310,12 +312,16 @@ class ModelState:
             with torch.no_grad():
                 call.renew(weight, read_unplanned(self.params, self.coordinator, weight))
 
+    def after_set(self, weight: Weight, is_gradient: bool, value: Tensor, shard: Tensor) -> None:
+        self.aliases.watch(weight, ".grad" if is_gradient else ".data", value, shard)
+
     def before_early_read(self) -> None:
         if self.params.reduce_on_demand is not None and not self.coordinator.scopes:
             self.params.reduce_on_demand()
 
     def before_loan(self, weight: Weight) -> None:
         """Waits for the gathers that are reading the shard, so that a write cannot tear them."""
+        weight.finish_copies()
         iteration = self.coordinator.iteration
         for copy in (weight.copy, *(iteration.held_copies() if iteration else ())):
             if copy is not None and copy.weight is weight:
@@ -358,6 +364,7 @@ class ModelState:
                 copies.make_room(*self.scheduler.training)
         self.peers.streams.synchronize("copy-in")  # it may be reading offloaded shards
         self.coordinator.gradients.check_complete(weights)
+        self.aliases.check(".grad")
 
     def after_optimizer_step(self, optimizer: object, start: Any) -> None:
         is_first = len(self.measurements.time_step(optimizer, start)) == 1

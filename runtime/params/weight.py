@@ -183,6 +183,11 @@ class Weight:
         """The script may write to a lent shard while it travels, so that one is copied first."""
         return self.shard().clone() if self.loans.is_out else self.shard()
 
+    def finish_copies(self) -> None:
+        """Lets the host write to an offloaded shard, which queued copies may have yet to read."""
+        if self.group.offloads:
+            self.comm.streams.synchronize("copy-in")
+
     def take_edits(self, unsharded: Tensor) -> None:
         """Writes to the shard the elements that differ. The others keep their precision."""
         shard = compat.local(self.param).detach()

@@ -60,6 +60,9 @@ class Owner(Protocol):
     def after_write(self, weight: Weight) -> None:
         """This weight's shard has changed."""
 
+    def after_set(self, weight: Weight, is_gradient: bool, value: Tensor, shard: Tensor) -> None:
+        """The script has set `.grad` or `.data` to a plain `value`, whose copy is `shard`."""
+
     def before_early_read(self) -> None:
         """The script is about to read a gradient that is not reduced yet."""
 

@@ -17,7 +17,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.params.gradients import check_write
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
@@ -120,11 +119,10 @@ class ShardedTensor(DTensor):
     @compat.untraced
     def grad(self, value: Tensor | None) -> None:
         with compat.no_torch_function():
-            if value is not None and (old := compat.grad_of(self)) is not None and old is not value:
-                check_write(old, "Setting .grad", covers_all=True)
-            if value is not None and type(value) is not DTensor:
-                value = writes.conform(value, self, "The gradient", is_gradient=True)
-            compat.set_grad(self, value)
+            if value is None:
+                compat.set_grad(self, None)
+            else:
+                writes.replace_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:

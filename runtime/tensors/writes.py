@@ -193,6 +193,7 @@ def _prepare(op: str, target: Tensor, from_plain: bool) -> Any:
     elif (owner := owner_of(weight)) is not None:
         if from_plain:
             owner.before_write(weight)
+        weight.finish_copies()
         if owner.serves_lone_ranks() and (op != "copy_" or target.shape != root.shape):
             owner.count_edit()
         if weight.copy is not None and weight.copy.exposed is not None:
@@ -276,7 +277,22 @@ def replace_data(tensor: DTensor, value: Tensor) -> None:
     _prepare("Setting .data", tensor, not isinstance(value, DTensor))
     compat.replace_shard(tensor, new)
     vars(tensor).pop("recipe", None)
+    _after_set(tensor, False, value, new)
     _after_write([tensor])
+
+
+def replace_grad(tensor: DTensor, value: Tensor) -> None:
+    if (old := compat.grad_of(tensor)) is not None and old is not value:
+        check_write(old, "Setting .grad", covers_all=True)
+    new = value if type(value) is DTensor else conform(value, tensor, "The gradient", True)
+    compat.set_grad(tensor, new)
+    _after_set(tensor, True, value, new)
+
+
+def _after_set(tensor: DTensor, is_gradient: bool, value: Tensor, new: DTensor) -> None:
+    weight = weight_of(tensor)
+    if not isinstance(value, DTensor) and weight and (owner := owner_of(weight)) is not None:
+        owner.after_set(weight, is_gradient, value, compat.local(new))
 
 
 def conform(value: Tensor, like: DTensor, what: str, is_gradient: bool = False) -> DTensor:

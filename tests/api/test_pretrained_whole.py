@@ -82,3 +82,13 @@ def save_extra_state(folder):
 
 def test_state_that_is_no_tensor_is_refused(ranks, tmp_path):
     ranks(2).run(save_extra_state, tmp_path)
+
+
+def load_extra_state(path):
+    with pytest.raises(ValueError, match="_extra_state is no tensor.*load_state_dict"):
+        fsdpc.load_pretrained(one_liner(Remembers(4, 4)), path)
+
+
+def test_a_load_skips_no_extra_state(ranks, tmp_path):
+    torch.save(Remembers(4, 4).state_dict(), path := tmp_path / "model.pt")
+    ranks(2).run(load_extra_state, path)

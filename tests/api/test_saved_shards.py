@@ -87,3 +87,19 @@ def broadcast_into_strided(is_meta):
 @pytest.mark.parametrize("is_meta", [False, True])
 def test_a_broadcast_load_keeps_the_rows_of_a_packed_weight(ranks, is_meta):
     ranks(2).run(broadcast_into_strided, is_meta)
+
+
+def load_one_ranks_checkpoint(folder):
+    pair = Pair(models.mlp, kernels=None)
+    state = pair.model.state_dict()
+    dcp.save(state, checkpoint_id=f"{folder}/{pair.rank}", no_dist=True)
+    dcp.load(state, checkpoint_id=f"{folder}/{pair.rank}", no_dist=True)
+    pair.check()
+    dist.barrier()
+    for target in (state, {key: torch.empty(each.shape) for key, each in state.items()}):
+        with pytest.raises(dcp.CheckpointException, match="has only .* no_dist=True"):
+            dcp.load(target, checkpoint_id=f"{folder}/0")
+
+
+def test_a_checkpoint_that_lacks_rows_is_refused(ranks, tmp_path):
+    ranks(2).run(load_one_ranks_checkpoint, tmp_path)

@@ -215,6 +215,50 @@ def write_to_an_early_alias(kind):
     assert bias() is None
 
 
+def write_to_what_became_data():
+    pair = Pair(models.mlp, kernels=None)
+    vector = nn.utils.parameters_to_vector(pair.oracle.parameters()).detach()
+    for _ in range(3):
+        vector.mul_(0.5)
+        nn.utils.vector_to_parameters(vector, pair.model.parameters())
+        nn.utils.vector_to_parameters(vector.clone(), pair.oracle.parameters())
+        pair.train(steps=2)
+    vector.data[-1] += 1
+    with pytest.raises(RuntimeError, match="became the .data of head.bias"):
+        pair.backward()
+    # As an average of the weights is swapped in for an evaluation, and later updated.
+    weight, average = pair.model.head.weight, torch.ones(5, 12, device=DEVICE)
+    backup, weight.data = weight.data, average
+    weight.data = backup
+    average.mul_(2)
+    pair.train()
+    weight.data = average
+    storage = weakref.ref(average.normal_().untyped_storage())
+    del average
+    for param in pair.model.blocks.parameters():
+        param.data = whole(param).to(DEVICE)
+    assert storage() is None
+    with pytest.raises(RuntimeError, match="became the .data of head.weight"):
+        pair.backward()
+
+
+def write_to_what_became_grad():
+    pair = Pair(models.mlp, kernels=None)
+    flat, head = torch.zeros(65, device=DEVICE), pair.model.head
+    for _ in range(3):
+        for param, part in zip(head.parameters(), flat.split([60, 5]), strict=True):
+            param.grad = part.add_(1).view(param.shape)
+        pair.optimizer.step()
+    flat.mul_(1)  # even a write that leaves the values, as `zero_` would on a buffer never used
+    with pytest.raises(RuntimeError, match="became the .grad of head.weight"):
+        pair.optimizer.step()
+
+
+@pytest.mark.parametrize("script", [write_to_what_became_data, write_to_what_became_grad])
+def test_a_write_to_a_tensor_that_was_assigned_raises(ranks, script):
+    ranks(2).run(script)
+
+
 @pytest.mark.parametrize("kind", EARLY_ALIASES)
 def test_a_write_to_an_alias_from_before_sharding_raises(ranks, kind):
     if kind == "array" and DEVICE == "cuda":

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fsdpc
 from fsdpc import CPUOffloadPolicy, MixedPrecisionPolicy
 from fsdpc.runtime.comm import agreement
+from fsdpc.runtime.model.interceptor import require_model_state
 from tests.api.test_accumulation import accumulate, loss_of
 from tests.support import models
 from tests.support.memory import allocator_peak
@@ -402,3 +403,26 @@ def test_they_stay_as_far_as_the_budget_allows(fresh, kind, budgets):
     peaks, sent = zip(*(fresh.run(job, kind, budget)[0] for budget in budgets), strict=True)
     assert all(peak <= budget for peak, budget in zip(peaks, budgets, strict=True)), peaks
     assert sent[0] > sent[-1] and sent[-1] <= {"adapters": 0.05, "evaluation": 4.01}.get(kind, 3.01)
+
+
+def evaluate_beside_unreduced_gradients():
+    model = shard(models.Net(depth=6, width=256, hidden=1024), memory_budget="30MB")
+    optimizer = torch.optim.SGD(model.parameters())
+    x, kept = models.rows(0, 4, 256), []
+    weights = require_model_state(model, "test").weights
+    for has_gradients in (False, True):
+        if has_gradients:
+            with model.no_sync():
+                model(x).sum().backward()
+        with torch.no_grad():
+            for _ in range(4):
+                model(x)
+        kept.append(sum(w.unsharded_bytes for w in weights if w.copy))
+    state = sum(w.shard_bytes + w.gradient_bytes() for w in weights)
+    optimizer.zero_grad()
+    return kept, state
+
+
+def test_residents_leave_room_for_unreduced_gradients(ranks):
+    for (alone, beside), state in ranks(2).run(evaluate_beside_unreduced_gradients):
+        assert beside + state <= 30e6 < alone + state

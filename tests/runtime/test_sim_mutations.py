@@ -55,6 +55,15 @@ def edit_offloaded_shards():
             pair.model.head.weight.mul_(0.5)
 
 
+def edit_offloaded_shards_at_the_loss():
+    pair = make_pair(offload_policy=CPUOffloadPolicy()).train(steps=WARM_UP + 1)
+    for write in (lambda w: w.mul_(0.5), lambda w: w.to_local().mul_(0.5)):
+        output = pair.model(models.rows(0))
+        with torch.no_grad():
+            write(pair.model.head.weight)
+        del output
+
+
 def hook_on_a_stream():
     pair = pair_of()
     pair.model.blocks[1].set_all_reduce_hook(lambda out: out.mul_(1), stream=gpu.Stream())
@@ -177,6 +186,10 @@ WAITS = {
     ("CudaStreams.submit", "side.wait_stream(compute)"): train,
     ("CudaStreams.submit", "side.wait_event(earlier.event)"): offload,
     ("CudaStreams.synchronize", "self.streams[stream].synchronize()"): edit_offloaded_shards,
+    (
+        "Weight.finish_copies",
+        "self.comm.streams.synchronize('copy-in')",
+    ): edit_offloaded_shards_at_the_loss,
     ("CudaStreams._turn", "side.wait_event(self.link)"): share_the_link,
     ("CudaStreams.seconds", "end.synchronize()"): train,
     ("CudaPlatform.run_on", "stream.wait_stream(current)"): hook_on_a_stream,

@@ -152,9 +152,13 @@ def _check_state_dict(state: Any) -> None:
     fix = "Save the model's state_dict() alone"
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise ValueError(f"it is a torch.save file of a {type(state).__name__}. {fix}")
-    # A module's extra state may be a dict too.
-    nested = [k for k, v in state.items() if isinstance(v, Mapping) and "extra_state" not in k]
-    if nested:
+    others = {k: v for k, v in state.items() if v is not None and not isinstance(v, Tensor)}
+    if extra := [key for key in others if key.endswith("_extra_state")]:
+        raise ValueError(
+            f"its {listing(extra)} is no tensor, and only tensors can be loaded this way. Remove "
+            "that key, or give the file to model.load_state_dict"
+        )
+    if nested := [key for key, value in others.items() if isinstance(value, Mapping)]:
         raise ValueError(f"it is a torch.save file with dicts under {listing(nested)}. {fix}")
     for key, value in state.items():
         if isinstance(value, DTensor):

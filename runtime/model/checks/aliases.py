@@ -1,15 +1,35 @@
-"""Tensors that share memory with a parameter before it is sharded, which its shard cannot."""
+"""Tensors that would share memory with a parameter or a gradient in one process."""
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable
+from typing import Literal, cast
 
 from torch import Tensor, nn
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.memory.bits import checksum
 from fsdpc.runtime.params.weight import Weight
+
+_MOST_RECENT = 4
+Kind = Literal["early", ".data", ".grad"]
+_LOST: dict[Kind, str] = {
+    "early": (
+        "A tensor that shared memory with {} before the model was sharded has been written to, and "
+        "that cannot reach the shards. Take the view, .data or state dict after sharding, or "
+        ".clone() it to keep a copy."
+    ),
+    ".data": (
+        "The plain tensor that became the .data of {} has been written to since, and that cannot "
+        "reach the shards. Set .data again after each write, or write to the parameter itself."
+    ),
+    ".grad": (
+        "The plain tensor that became the .grad of {} has been written to since, and that cannot "
+        "reach the shards. Set .grad again after each write, or write to .grad itself."
+    ),
+}
 
 
 def check_no_aliases(model: nn.Module) -> None:
@@ -33,39 +53,65 @@ def check_no_aliases(model: nn.Module) -> None:
                 )
 
 
-class Aliases:
-    """Watches the old memory of parameters while the script holds it, as in an early state dict.
+class _Alias:
+    def __init__(self, weight: Weight, kind: Kind, tensor: Tensor, shard: Tensor | None) -> None:
+        self.weight, self.kind = weight, kind
+        self.shard = None if shard is None else weakref.ref(shard.untyped_storage())
+        self.tensor: Tensor | None = tensor.detach()  # None once it is known to be written to
+        self.sum = checksum(tensor)
+        # The first check sets it, since other parts of a flat buffer may be filled until then.
+        self.version: int | None = None
 
-    In one process a write to that memory would change the weight, so here it raises.
+    @property
+    def is_in_use(self) -> bool:
+        return self.shard is None or self.shard() is not None
+
+    def is_written(self) -> bool:
+        if self.tensor is None:
+            return True
+        before, self.version = self.version, compat.version(self.tensor)
+        return before not in (None, self.version) or checksum(self.tensor) != self.sum
+
+
+class Aliases:
+    """Watches plain tensors whose memory would, in one process, be a weight's or a gradient's.
+
+    A write to one cannot reach the shards, so it raises.
     """
 
     def __init__(self, inner: Iterable[Aliases]) -> None:
-        # By storage: each weight that lay in it, with its old values and their checksum.
-        self.held: dict[int, list[tuple[Weight, Tensor, int]]] = {
-            storage: olds for each in inner for storage, olds in each.held.items()
-        }
+        # By storage. Those under None were written to before the script dropped them.
+        self.held: dict[int | None, list[_Alias]] = {}
+        for storage, aliases in (item for each in inner for item in each.held.items()):
+            self.held.setdefault(storage, []).extend(aliases)
 
-    def watch(self, weight: Weight, old: Tensor) -> None:
-        """A parameter on another device is not watched, since one process would move it too."""
-        storage = compat.storage_id(old)
-        has_values = old.device == weight.comm.device and old.numel() and not old.is_meta
-        if storage and has_values and compat.count_aliases(old) > 1:
-            self.held.setdefault(storage, []).append((weight, old.data, checksum(old)))
+    def watch(self, weight: Weight, kind: Kind, tensor: Tensor, shard: Tensor | None) -> None:
+        """Watches `tensor` for as long as `shard`, its copy, lives. With None there is no end.
 
-    def release(self) -> None:
-        """Frees the memory that the script no longer holds."""
-        for storage, olds in list(self.held.items()):
-            if compat.count_aliases(olds[0][1]) == len(olds):
+        A tensor on another device is not watched, since one process would move it too.
+        """
+        storage = compat.storage_id(tensor)
+        has_values = tensor.device == weight.comm.device and tensor.numel() and not tensor.is_meta
+        if storage and has_values and (shard is not None or compat.count_aliases(tensor) > 1):
+            # A loop over the parameters must not leave all of its temporaries here.
+            self.release(list(itertools.islice(reversed(self.held), _MOST_RECENT)))
+            self.held.setdefault(storage, []).append(_Alias(weight, kind, tensor, shard))
+
+    def release(self, storages: Iterable[int | None]) -> None:
+        """Frees those of `storages` that the script no longer holds."""
+        for storage in filter(None, storages):
+            aliases = self.held[storage]
+            if compat.count_aliases(cast(Tensor, aliases[0].tensor)) == len(aliases):
                 del self.held[storage]
+                for alias in (each for each in aliases if each.is_in_use and each.is_written()):
+                    alias.tensor = None
+                    self.held.setdefault(None, []).append(alias)
 
-    def check(self) -> None:
-        for storage, olds in self.held.items():
-            for weight, old, before in olds:
-                if checksum(old) != before:
-                    del self.held[storage]
-                    raise RuntimeError(
-                        f"A tensor that shared memory with {weight.name} before the model was "
-                        "sharded has been written to, and that cannot reach the shards. Take the "
-                        "view, .data or state dict after sharding, or .clone() it to keep a copy."
-                    )
-        self.release()
+    def check(self, kind: Kind) -> None:
+        in_use = ((key, [a for a in each if a.is_in_use]) for key, each in self.held.items())
+        self.held = {storage: aliases for storage, aliases in in_use if aliases}
+        self.release(list(self.held))
+        for storage, aliases in self.held.items():
+            for alias in (each for each in aliases if each.kind == kind and each.is_written()):
+                del self.held[storage]
+                raise RuntimeError(_LOST[kind].format(alias.weight.name))

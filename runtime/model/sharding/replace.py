@@ -100,13 +100,13 @@ def shard_parameters(
         for table, _ in places if is_four_bit(old) else ():
             prepare_module(modules[id(table)], old)
         model_state.add_weight(weight, _shard(old, weight, model_state.peers, read))
-        model_state.aliases.watch(weight, old)
+        model_state.aliases.watch(weight, "early", old, None)
         compat.copy_gradient_hooks(old, weight.param)
         own = vars(compat.local(weight.param))  # such as a subclass's inner tensors
         vars(weight.param).update(item for item in vars(old).items() if item[0] not in own)
         parameter.retire(old, weight.param)
         replaced.append(weakref.ref(old))
-    model_state.aliases.release()
+    model_state.aliases.release(list(model_state.aliases.held))
     for places in slots.values():
         param = parameter.successor(places[0][0][places[0][1]])
         known = weight_of(param)

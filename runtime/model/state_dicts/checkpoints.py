@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.comm.startup.process_groups import host_group
@@ -79,6 +81,21 @@ def _distribute(
     stock(state, keys, *args, **kw)
 
 
+def _read_items(stock: Callable[..., list[Any]], key: str, stored: Any, target: Any) -> list[Any]:
+    """Raises if the checkpoint lacks rows that this rank needs. torch would leave them unread."""
+    items = stock(key, stored, target)
+    is_whole_or_sharded = type(target) in (Tensor, nn.Parameter) or isinstance(target, DTensor)
+    if is_whole_or_sharded and hasattr(stored, "chunks"):
+        shard = compat.local(target) if isinstance(target, DTensor) else target
+        if (found := sum(item.lengths.numel() for item in items)) < shard.numel():
+            raise ValueError(
+                f"The checkpoint has only {found:,} of the {shard.numel():,} elements of {key} "
+                "that this rank needs. With no_dist=True a rank saves only its own shards. Load "
+                "each rank's own checkpoint, or call dcp.save on all ranks without that option."
+            )
+    return items
+
+
 @functools.cache
 def guard_checkpoints() -> None:
-    compat.wrap_checkpoints(_save, _save_later, _stage, _distribute)
+    compat.wrap_checkpoints(_save, _save_later, _stage, _distribute, _read_items)
