@@ -13,7 +13,7 @@ ON_CUDA := VENV=.venv-cuda TORCH_VERSION=$(TORCH_2.14) TORCH_BUILD=cuda
 LOWEST := $(shell sed -n '/^trl = /{s/.*\[\|[]",]//g; s/>=/==/g; p}' pyproject.toml)
 
 .PHONY: demo quick test test-all test-cuda test-lowest lint golden bench bench-host zoo
-.PHONY: gpu-check gpu-kit on-stand-in
+.PHONY: gpu-check gpu-kit on-stand-in cuda-torch cuda-ready
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/demo.py
@@ -71,8 +71,14 @@ gpu-kit:
 zoo: $(VENV)/ready
 	$(BIN)/torchrun --nproc-per-node 2 -m benchmarks.zoo $(ARGS)
 
-$(VENV)/ready: pyproject.toml scripts/install-torch
+cuda-torch cuda-ready: cuda-%:
+	$(MAKE) .venv-cuda/$* $(ON_CUDA)
+
+$(VENV)/torch: scripts/install-torch
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	scripts/install-torch $(BIN)/python $(TORCH_VERSION) $(TORCH_BUILD)
+	touch $@
+
+$(VENV)/ready: pyproject.toml $(VENV)/torch
 	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(PINS)
 	touch $@

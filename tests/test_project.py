@@ -45,6 +45,29 @@ def test_no_folder_has_many_files():
     assert max(folders.values()) <= 15, folders.most_common(1)  # with its __init__.py
 
 
+def assigned(node, on_self):
+    return {
+        each.attr
+        for each in ast.walk(node)
+        if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store)
+        if (getattr(each.value, "id", "") == "self") == on_self
+    }
+
+
+def test_no_class_of_the_runtime_has_many_mutable_fields():
+    """A field counts if a method sets it, or if any code sets an attribute of its name."""
+    runtime, compiler = (
+        [ast.parse(p.read_text()) for p in sources(f)] for f in ("runtime", "compiler")
+    )
+    from_outside = {name for tree in (*runtime, *compiler) for name in assigned(tree, False)}
+    for kind in (n for tree in runtime for n in ast.walk(tree) if isinstance(n, ast.ClassDef)):
+        declared = {each.target.id for each in kind.body if isinstance(each, ast.AnnAssign)}
+        methods = (each for each in kind.body if getattr(each, "name", "") != "__init__")
+        mutable = {name for each in methods for name in assigned(each, True)}
+        mutable |= from_outside & (declared | assigned(kind, True))
+        assert len(mutable) <= 15, (kind.name, sorted(mutable))
+
+
 @pytest.mark.parametrize("folder", ["fsdpc", "compiler", "runtime"])
 def test_private_torch_apis_are_in_one_folder(folder):
     for path in sources(folder):

@@ -16,7 +16,7 @@ From the first sharded model on, through torch's public hooks
     parameter would not be sharded, and DDP must not take a sharded model.
 From then on, with no hook
     `_get_total_norm` and `_clip_grads_with_norm_`, the halves of `clip_grad_norm_`, to save host
-    time (tensors/clipping.py).
+    time (model/optimizers/clipping.py).
     `_save_state_dict`, `execute_save` and `_distribute_tensors`, of torch.distributed.checkpoint,
     which would save a mix of steps, hang, or load wrong rows (model/state_dicts/checkpoints.py).
     Its `stage`, whose copies would otherwise count as the script's hold on a shard.

@@ -24,6 +24,7 @@ from fsdpc.runtime.model.checks.watch import registrations
 from fsdpc.runtime.model.checks.wrappers import check_accelerate
 from fsdpc.runtime.model.interceptor import intercept, interceptor_of, model_state_for
 from fsdpc.runtime.model.optimizers import steps
+from fsdpc.runtime.model.optimizers.clipping import clip_on_shards
 from fsdpc.runtime.model.sharding import ranks, replace
 from fsdpc.runtime.model.sharding.cuts import Cut, DataMesh, asked_cut, settled
 from fsdpc.runtime.model.state import ModelState
@@ -34,7 +35,6 @@ from fsdpc.runtime.params.hooked_weight import HookedWeight
 from fsdpc.runtime.params.layouts.hooked import has_hooks
 from fsdpc.runtime.params.meshes import MeshComms
 from fsdpc.runtime.support import check_torch
-from fsdpc.runtime.tensors.clipping import clip_on_shards
 from fsdpc.runtime.tensors.owners import owner_of, weight_of
 
 

@@ -15,7 +15,7 @@ from fsdpc.runtime.model import materialise
 from fsdpc.runtime.model.boundary import Boundary
 from fsdpc.runtime.model.state import ModelState
 from fsdpc.runtime.model.state_dicts.guards import guard
-from fsdpc.runtime.tensors.sharded import without_loans
+from fsdpc.runtime.tensors.loans import without_loans
 
 # Methods that call the model a number of times that may differ between ranks.
 LOOPING_METHODS = ("generate",)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import functools
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -20,6 +17,7 @@ from fsdpc.runtime import compat
 from fsdpc.runtime.params.weight import Weight
 from fsdpc.runtime.tensors import chunks, exchange, reads, writes
 from fsdpc.runtime.tensors.exchange import has_terms
+from fsdpc.runtime.tensors.loans import lend, pointer, shard_replaced, shard_taken, without_loans
 from fsdpc.runtime.tensors.ops import Op, op_of, tensors_among
 from fsdpc.runtime.tensors.owners import meet, origin_of, owner_of, waiting, weight_of
 from fsdpc.runtime.tensors.recipes import (
@@ -36,7 +34,6 @@ from fsdpc.runtime.tensors.stored import OneRanksShard
 from fsdpc.runtime.tensors.unread import Unread
 
 Placements = Sequence[Placement] | None
-_is_lending = contextvars.ContextVar("is_lending", default=True)
 
 # What a forward, or its recomputation, must see of a weight that it has not gathered.
 _AS_GATHERED: dict[str, Callable[[Weight], Any]] = {
@@ -89,7 +86,6 @@ def _augmented(name: str) -> Callable[[ShardedTensor, Any], Any]:
 
 _TEMPLATED: dict[str, Any] = {"view_as": Tensor.view, "reshape_as": Tensor.reshape}
 _TEMPLATED |= {"expand_as": Tensor.expand, "type_as": Tensor.to, "to": Tensor.to}
-_UNMAPPED = 1 << 62  # no memory has such an address
 
 
 class ShardedTensor(DTensor):
@@ -204,7 +200,7 @@ class ShardedTensor(DTensor):
             else:
                 local = exchange.local_of(tensor)
             weight = weight_of(root_of(self))
-            return local if weight is None else _lend(weight, local)
+            return local if weight is None else lend(weight, local)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with compat.no_torch_function():
@@ -234,53 +230,10 @@ def _is_served(tensor: ShardedTensor) -> bool:
     return owner is not None and owner.serves_lone_ranks() and follows_weights(tensor)
 
 
-def _lend(weight: Weight, alias: Tensor) -> Tensor:
-    """Counts a loan of the weight's shard, until `alias` and its own aliases are gone.
-
-    See Note [Stamps]. Nothing tells when the loan of a tensor subclass ends.
-    """
-    _begin_loan(weight)
-    if type(alias) is Tensor and not alias.is_meta:
-        alias = alias.detach() if alias.grad_fn is None else alias
-        weakref.finalize(compat.give_own_storage(alias), weight.loans.end).atexit = False
-    return alias
-
-
-def _begin_loan(weight: Weight) -> None:
-    if (owner := owner_of(weight)) is not None:
-        owner.before_loan(weight)
-    weight.count_loan()
-
-
-@contextlib.contextmanager
-def without_loans() -> Iterator[None]:
-    """For torch's code that takes a shard and keeps nothing of it.
-
-    A loan that never ended would make the host wait at every later layer, and rule out jamming.
-    """
-    token = _is_lending.set(False)
-    try:
-        yield
-    finally:
-        _is_lending.reset(token)
-
-
-def _shard_taken(tensor: Tensor) -> None:
-    """The script has the shard itself, so that loan never ends."""
-    with compat.no_torch_function():
-        if (weight := weight_of(root_of(tensor))) is not None and _is_lending.get():
-            _begin_loan(weight)
-
-
-def _shard_replaced(tensor: Tensor) -> None:
-    if (weight := weight_of(tensor)) is not None:
-        weight.count_replacement()
-
-
 # `async_save` copies only the slots that a tensor's `__slots__` lists, so DTensor's must show.
 del ShardedTensor.__slots__
 compat.allow_foreach(ShardedTensor)
-compat.watch_shard(ShardedTensor, _shard_taken, _shard_replaced)
+compat.watch_shard(ShardedTensor, shard_taken, shard_replaced)
 
 
 def follow(result: Any, source: Tensor) -> Any:
@@ -368,25 +321,13 @@ def _metadata(op: Op, func: Callable[..., Any], args: Any, kwargs: dict[str, Any
             compat.break_graph_if_tracing(f"{weight.name} is sharded, and has another {op.name}")
         return answer
     if op.name == "data_ptr":
-        return _pointer(args[0])
+        return pointer(args[0])
     if op.name in _HOOK_GUARDS:
         args = (args[0], _HOOK_GUARDS[op.name](args[1], args[0]))
     result = func(*args, **kwargs)
     if func is torch.autograd.grad:
         return tuple(map(follow, result, args[1]))
     return result
-
-
-def _pointer(tensor: Tensor) -> int:
-    """Equal for tied weights alone, since scripts find ties that way.
-
-    torch's own code gets DTensor's 0. By that a checkpoint knows a subclass, and an RNN that it
-    cannot flatten its weights.
-    """
-    weight = weight_of(root := root_of(tensor))
-    if not _is_lending.get() or (weight is not None and weight.is_recurrent):
-        return 0
-    return _UNMAPPED + (id(root) << 12) + int(tensor.storage_offset())
 
 
 def _remember(op: Op, call: Call, tensors: list[Tensor], result: Any) -> Any:

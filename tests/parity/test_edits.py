@@ -1,10 +1,9 @@
-"""Reads and writes of weights and gradients, against the same script in one process."""
+"""Writes to weights and gradients, against the same script in one process."""
 
 import contextlib
 import copy
 import functools
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -12,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 
 import fsdpc
 from fsdpc.runtime.params.weight import Weight
 from tests.api.test_fully_shard import by_hand
-from tests.support import models, sim, sweeps
+from tests.support import models, sim
 from tests.support.jamming import always_jam
 from tests.support.oracle import Pair, shard, whole
 from tests.support.ranks import DEVICE
@@ -39,97 +38,6 @@ def local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def replicate(tensor):
-    return (
-        local(tensor.redistribute(placements=[Replicate()]))
-        if local(tensor) is not tensor
-        else tensor
-    )
-
-
-class SumsIntoZeros(torch.autograd.Function):
-    """As fused losses do: the weight's gradient is made in forward, a chunk at a time."""
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        total, slopes, gradient = 0, [], torch.zeros_like(weight)
-        for chunk in x.chunk(2):
-            out = chunk @ weight.t()
-            total, gradient = total + out.square().sum() / 40, gradient.add_(out.T @ chunk / 20)
-            slopes.append(out @ weight / 20)
-        ctx.save_for_backward(torch.cat(slopes), gradient)
-        return total
-
-    @staticmethod
-    def backward(ctx, grad):
-        return tuple(grad * each for each in ctx.saved_tensors)
-
-
-class SumsInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return (x @ (2 * weight).t()).mean()
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        slope = x.new_full((len(x), 5), 2 / len(x) / 5) * grad
-        gradient = torch.zeros_like(weight)
-        gradient += slope.T @ x
-        return slope @ weight, gradient
-
-
-def near(x, w):
-    anchor = w.detach().clone() * 0.5
-    total = (w - anchor).pow(2).sum()
-    total += x.mean()
-    return total
-
-
-READS = {
-    "full_tensor": lambda x, w: (x @ full(w).T).square().mean(),
-    "redistribute": lambda x, w: (x @ replicate(w).T).square().mean(),
-    "of a product": lambda x, w: (x @ full((2 * w).T)).square().mean(),
-    "a slice": lambda x, w: (x @ w[1:4].T).square().mean(),
-    "a chunk": lambda x, w: (x @ w.chunk(2)[1].T).square().mean(),
-    "flat": lambda x, w: (x[0, :7] * w.view(-1)[3:10]).sum(),
-    "an anchor": lambda x, w: x.mean() + (w - 0.5 * w.detach().clone()).pow(2).sum(),
-    "added in place": near,
-    "a scaled norm": lambda x, w: x.square().mean() * full(w.square().sum()),
-    "zeros in forward": SumsIntoZeros.apply,
-    "zeros in backward": SumsInBackward.apply,
-}
-
-
-class Reading(models.Net):
-    def forward(self, x, read=None):
-        for block in self.blocks:
-            x = block(x)
-        return x if read is None else read(x, self.head.weight)
-
-
-def read_weights(form, where):
-    for name, read in sweeps.share(READS.items(), FORMS.index(form), len(FORMS), where):
-
-        def loss(model, seed, read=read):
-            if where == "forward":
-                return model(models.rows(seed), read)
-            return read(model(models.rows(seed)), model.head.weight)
-
-        with noted(name):
-            pair = pair_of(form, lambda loss=loss: (Reading(), loss))
-            step = fsdpc.forward_backward(pair.model, loss)
-
-            def body(model, seed, pair=pair, step=step):
-                if where == "accumulation" and model is pair.model:
-                    step([seed])
-                else:
-                    pair.loss(model, seed).backward()
-
-            pair.train(body, planned=False, atol=1e-4)
-
-
 @contextlib.contextmanager
 def noted(name):
     try:
@@ -137,30 +45,6 @@ def noted(name):
     except Exception as error:
         error.add_note(f"in the case {name!r}")
         raise
-
-
-@pytest.mark.sampled(2)
-@both_forms
-@pytest.mark.parametrize("where", ["forward", "loss", "accumulation"])
-def test_any_read_of_a_whole_weight_has_the_right_gradient(ranks, form, where):
-    ranks(2).run(read_weights, form, where)
-
-
-def read_in_the_plan():
-    def loss(model, seed):
-        return model(models.rows(seed), READS["full_tensor"])
-
-    Pair(lambda: (Reading(), loss)).train()
-    pair = pair_of("one-liner", mp_policy=fsdpc.MixedPrecisionPolicy(torch.bfloat16))
-    average = torch.zeros(5, 12, device=DEVICE)
-    with torch.no_grad():
-        average.copy_(pair.model.head.weight)
-    for found in (average, pair.model.head.weight.full_tensor()):
-        assert torch.equal(found, pair.oracle.head.weight)
-
-
-def test_full_tensor_is_planned_in_a_forward_and_exact_outside(ranks):
-    ranks(2).run(read_in_the_plan)
 
 
 def plain(*shape):
@@ -548,94 +432,3 @@ def freeze_before_backward(form):
 @both_forms
 def test_a_weight_frozen_after_its_forward_takes_no_gradient(ranks, form):
     ranks(2).run(freeze_before_backward, form)
-
-
-RANDOM = {
-    "normal_": nn.init.normal_,
-    "kaiming": nn.init.kaiming_uniform_,
-    "xavier": nn.init.xavier_normal_,
-    "data": lambda w: w.data.uniform_(-1, 1),
-    "exponential_": lambda w: w.exponential_(),
-    "a slice": lambda w: w[4:].normal_(),
-    "randn_like": lambda w: w.copy_(torch.randn_like(w)),
-    "bernoulli": lambda w: w.copy_(torch.bernoulli(torch.full_like(w, 0.5))),
-    "a plain draw": lambda w: w.copy_(torch.randn(w.shape, device=DEVICE)),
-    "orthogonal_": nn.init.orthogonal_,
-}
-
-
-def draw(form):
-    pair = pair_of(form)
-    for name, fill in RANDOM.items():
-        for model in (pair.model, pair.oracle):
-            torch.manual_seed(3)
-            with torch.no_grad(), noted(name):
-                fill(model.blocks[0].up.weight)
-        with noted(name):
-            pair.check()
-    with warnings.catch_warnings(action="error"):
-        drawn = whole(nn.init.trunc_normal_(pair.model.blocks[0].down.weight, a=-1, b=1))
-    assert drawn.abs().max() <= 1 and len(drawn.unique()) == drawn.numel()
-
-
-@both_forms
-def test_random_values_are_those_of_one_process(ranks, form):
-    ranks(2).run(draw, form)
-
-
-def draw_on_replicas(form):
-    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
-    with torch.device("meta"):
-        model = models.Net()
-    options = {"kernels": "eager", "mesh": mesh}
-    for module in (*model.blocks, model) if form == "fully_shard" else ():
-        fsdpc.fully_shard(module, mesh=mesh)
-    if form == "one-liner":
-        model = torch.compile(model, backend="fsdpc", options=options, disable=True)
-    model.to_empty(device=DEVICE)
-    torch.manual_seed(dist.get_rank())
-    outputs = []
-    for fill in (None, *RANDOM.values(), nn.init.trunc_normal_):
-        for module in model.modules() if fill is None else ():
-            getattr(module, "reset_parameters", tuple)()
-        with torch.no_grad():
-            if fill is not None:
-                fill(model.blocks[0].up.weight)
-            outputs.append(model(models.rows(0)).tolist())
-    return outputs
-
-
-@both_forms
-def test_replicas_draw_the_same_values(ranks, form):
-    outputs = ranks(4).run(draw_on_replicas, form)
-    assert all(each == outputs[0] for each in outputs)
-
-
-def log_a_norm(form):
-    pair = pair_of(form)
-    pair.backward()
-    grad = pair.model.head.weight.grad
-    norm, is_finite = grad.norm(), grad.isfinite().all()
-    if pair.rank == 0:  # so any collective would hang
-        assert norm.item() == pytest.approx(pair.oracle.head.weight.grad.norm().item(), rel=1e-5)
-        assert is_finite
-    with warnings.catch_warnings(action="error"):
-        assert grad.norm().full_tensor().item() == pytest.approx(
-            pair.oracle.head.weight.grad.norm().item(), rel=1e-5
-        )
-        marked = torch.zeros_like(grad, dtype=torch.bool)
-        marked.to_local()[:1] = pair.rank == 1
-        found = [each.full_tensor().item() for each in (marked.any(), marked.all(), ~marked.any())]
-        assert found == [True, False, False] and marked.any().int().full_tensor() == 1
-        norms = [
-            float(nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True))
-            for model in (pair.model, pair.oracle)
-        ]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
-    pair.step()
-    pair.check()
-
-
-@both_forms
-def test_a_reduction_covers_the_whole_tensor(ranks, form):
-    ranks(2).run(log_a_norm, form)

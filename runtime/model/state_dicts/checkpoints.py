@@ -19,7 +19,8 @@ from fsdpc.runtime.comm.startup.process_groups import host_group
 from fsdpc.runtime.model.sharding.ranks import COORDINATORS
 from fsdpc.runtime.tensors import exchange
 from fsdpc.runtime.tensors.chunks import is_strided
-from fsdpc.runtime.tensors.sharded import ShardedTensor, without_loans
+from fsdpc.runtime.tensors.loans import without_loans
+from fsdpc.runtime.tensors.sharded import ShardedTensor
 
 # For each world: the group of the saving threads, and the future of the latest save.
 _SAVING_GROUPS = weakref.WeakKeyDictionary[Any, tuple[dist.ProcessGroup, list[Any]]]()

@@ -1,7 +1,7 @@
 """Has `clip_grad_norm_` run on the shards themselves, with one all-reduce of one number.
 
-Clipping handles every gradient and its norm. Op by op, as `sharded.py` runs them, that takes twice
-the host time that FSDP2's clipping does. Gradients that need any of that path's care still take it.
+Clipping handles every gradient and its norm. Op by op, as a `ShardedTensor` runs them, that takes
+twice the host time of FSDP2's clipping. Gradients that need any of that path's care still take it.
 """
 
 from __future__ import annotations
