@@ -100,6 +100,16 @@ def _check_settings(accelerator: Any) -> None:
             )
 
 
+def _serving(name: str) -> Callable[..., Any]:
+    """Builds a method that waits for all ranks, and first serves any that works alone."""
+
+    def method(accelerator: ShardingAccelerator, *args: Any, **kwargs: Any) -> Any:
+        accelerator.serve_lone_ranks()
+        return getattr(super(ShardingAccelerator, accelerator), name)(*args, **kwargs)
+
+    return method
+
+
 class ShardingAccelerator(Accelerator):
     sharder: Sharder
     looping: ModelState | None = None  # whose microbatch loop a trainer is running
@@ -120,19 +130,15 @@ class ShardingAccelerator(Accelerator):
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        return loaders.serving(super().prepare_data_loader(*args, **kwargs), self._serve)
+        return loaders.serving(super().prepare_data_loader(*args, **kwargs), self.serve_lone_ranks)
 
     def skip_first_batches(self, *args: Any, **kwargs: Any) -> Any:
-        return loaders.serving(super().skip_first_batches(*args, **kwargs), self._serve)
+        return loaders.serving(super().skip_first_batches(*args, **kwargs), self.serve_lone_ranks)
 
-    def gather(self, *args: Any, **kwargs: Any) -> Any:
-        """A trainer's ranks wait here for the slowest loader, which `fsdpc.stats` then sees."""
-        self._serve()
-        return super().gather(*args, **kwargs)
-
-    def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        self._serve()
-        return super().reduce(*args, **kwargs)
+    # A trainer's ranks wait in these for the slowest loader, which `fsdpc.stats` then sees.
+    gather, gather_for_metrics = _serving("gather"), _serving("gather_for_metrics")
+    reduce, pad_across_processes = _serving("reduce"), _serving("pad_across_processes")
+    wait_for_everyone, end_training = _serving("wait_for_everyone"), _serving("end_training")
 
     def main_process_first(self) -> AbstractContextManager[None]:
         return self._first(super().main_process_first(), self.is_main_process)
@@ -143,24 +149,16 @@ class ShardingAccelerator(Accelerator):
     @contextlib.contextmanager
     def _first(self, stock: AbstractContextManager[None], is_first: bool) -> Iterator[None]:
         if not is_first:
-            self._serve()
+            self.serve_lone_ranks()
         with stock:
             yield
             if is_first:
-                self._serve()
-
-    def wait_for_everyone(self) -> None:
-        self._serve()
-        super().wait_for_everyone()
-
-    def end_training(self) -> None:
-        self._serve()
-        super().end_training()
+                self.serve_lone_ranks()
 
     def _sharded(self) -> list[ModelState]:
         return list(filter(None, map(model_state_for, internals.models(self))))
 
-    def _serve(self) -> None:
+    def serve_lone_ranks(self) -> None:
         """Comes before Accelerate's own waits for other ranks. See Note [Lone ranks]."""
         for state in self._sharded()[:1]:
             if state.serves_lone_ranks():

@@ -17,7 +17,10 @@ _OVERRIDES = {
     "load_model": "_load_from_checkpoint",
     "load_best_model": "_load_best_model",
     "place_model": "_move_model_to_device",
+    "log_save_evaluate": "_maybe_log_save_evaluate",
 }
+# Not every version has these, and one that lacks them needs no stand-in.
+_OPTIONAL_OVERRIDES = {"has_mixed_meshes": "_has_mixed_mesh_grads"}
 PREPARE_INPUTS = "_prepare_inputs"
 _NEEDED = {
     "transformers": (*_OVERRIDES.values(), PREPARE_INPUTS),
@@ -42,7 +45,7 @@ def check(target: Any, library: str) -> None:
 
 
 def override_private_methods(kind: type) -> None:
-    for ours, theirs in _OVERRIDES.items():
+    for ours, theirs in (_OVERRIDES | _OPTIONAL_OVERRIDES).items():
         setattr(kind, theirs, vars(kind)[ours])
         delattr(kind, ours)  # a subclass may use the name for something else
 
@@ -88,6 +91,10 @@ def write_state_dict(trainer: Any, folder: str | None, state: dict[str, Any]) ->
 
 def load_model(trainer: Any, folder: str) -> None:
     trainer._load_from_checkpoint(folder)
+
+
+def log_save_evaluate(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    trainer._maybe_log_save_evaluate(*args, **kwargs)
 
 
 def meshes_of(model: Any) -> Any:

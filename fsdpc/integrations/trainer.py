@@ -14,7 +14,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.utils import can_return_loss, find_labels
 
 from fsdpc.compiler.inspect.stats import stats
-from fsdpc.integrations import internals, parallel, states
+from fsdpc.integrations import internals, loaders, parallel, states
 from fsdpc.integrations.accelerator import beneath, prepare_accelerator
 from fsdpc.integrations.accumulation import StepLoop
 from fsdpc.pretrained.load import load_weights
@@ -124,6 +124,24 @@ class ShardedTrainer(Trainer):
         """Keeps Trainer from splitting its groups by mesh, which ties a checkpoint to a layout."""
         with mock.patch("transformers.trainer.has_mixed_dtensor", lambda _: False, create=True):
             return super().create_optimizer(*args, **kwargs)
+
+    def has_mixed_meshes(self, model: nn.Module) -> bool:
+        """Leaves clipping to Accelerate. Trainer's own for mixed meshes forgets to unscale fp16."""
+        return False
+
+    def get_resumed_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().get_resumed_dataloader(*args, **kwargs)
+        return loaders.serving(loader, self.accelerator.serve_lone_ranks)
+
+    def log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """It gathers the loss by itself, while a callback may be generating on the first rank."""
+        if self.control.should_log:
+            self.accelerator.serve_lone_ranks()
+        internals.log_save_evaluate(super(), *args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.accelerator.serve_lone_ranks()
+        super().store_flos()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         is_measured = "loss" in logs and (found := stats(self.model)).steps

@@ -23,7 +23,8 @@ from fsdpc.pretrained.storage import files
 FILE_BYTES = 50 * 10**9  # as in transformers
 
 _STAGING = ".fsdpc-saving"
-_OUR_PART = re.compile(r"model-fsdpc[0-9a-f]{8}-\d{5}-of-\d{5}\.safetensors")
+_PART = re.compile(r"-\d{5}-of-\d{5}\.safetensors")
+_OUR_PART = re.compile(r"model-fsdpc[0-9a-f]{8}" + _PART.pattern)
 
 
 def begin(folder: str | os.PathLike[str]) -> Path:
@@ -64,11 +65,14 @@ def lay_out(
         parts[-1][name], size = tensor, size + tensor.nbytes
     if len(parts) == 1:
         return files.create(staging / (prefix + SINGLE), tensors)
-    # New names, because the previous index must find its own files until it is replaced.
-    stem = f"model-fsdpc{uuid.uuid4().hex[:8]}"
-    stored: dict[str, files.Stored] = {}
-    for number, part in enumerate(parts, start=1):
-        stored |= files.create(staging / f"{stem}-{number:05}-of-{len(parts):05}.safetensors", part)
+    # With the usual names, a trainer's copy of a checkpoint for the Hub replaces the one before.
+    # But the folder's previous index must find its own files until it is replaced.
+    stem, stored = f"{prefix}model", dict[str, files.Stored]()
+    ends = [f"-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))]
+    if not {stem + end for end in ends}.isdisjoint(_weight_files(staging.parent, prefix)):
+        stem = f"model-fsdpc{uuid.uuid4().hex[:8]}"
+    for end, part in zip(ends, parts, strict=True):
+        stored |= files.create(staging / (stem + end), part)
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": {name: each.path.name for name, each in stored.items()},
@@ -87,7 +91,7 @@ def commit(staging: Path) -> None:
     for name in staged:
         files.flush(staging / name)
     # Parts, which nothing names yet, then configs, and last the files that readers start from.
-    for name in sorted(staged, key=lambda n: (not _OUR_PART.match(n), "safetensors" in n, n)):
+    for name in sorted(staged, key=lambda n: (not _PART.search(n), "safetensors" in n, n)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(staging / name, folder / name)
     files.flush(folder)

@@ -53,9 +53,10 @@ On an accelerator that was given to `fsdpc.prepare` (fsdpc/integrations/accelera
     `prepare_optimizer`, because offloaded state must stay on the host.
     `no_sync`, `backward` and `unscale_gradients`, so that the plan decides when to reduce.
     `get_state_dict`, `save_state` and `load_state`, because each rank has only its shards.
-    `wait_for_everyone`, `end_training`, `gather`, `reduce`, `main_process_first`,
-    `local_main_process_first`, `prepare_data_loader`, `skip_first_batches` and the `__iter__` of
-    Accelerate's loaders, so that a waiting rank serves one that works alone.
+    `wait_for_everyone`, `end_training`, `gather`, `gather_for_metrics`, `pad_across_processes`,
+    `reduce`, `main_process_first`, `local_main_process_first`, `prepare_data_loader`,
+    `skip_first_batches` and the `__iter__` of Accelerate's loaders, so that a waiting rank serves
+    one that works alone.
     safetensors' `_flatten_as_ptr`, so that such a rank writes whole tensors.
     `log`, to add the measurements.
 On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulation.py)
@@ -65,6 +66,9 @@ On a trainer that was given to it (fsdpc/integrations/trainer.py and accumulatio
     `_load_from_checkpoint` and `_load_best_model`, because every rank must take part.
     `evaluate` and `evaluation_loop`, so that sentence-transformers evaluates on every rank.
     `create_optimizer`, so that the groups are the same in every layout. `log`, as above.
+    `_maybe_log_save_evaluate`, `store_flos` and `get_resumed_dataloader`, so that a waiting rank
+    serves a callback that works alone.
+    `_has_mixed_mesh_grads`, because the clipping that it selects does not unscale fp16 gradients.
     `create_accelerator_and_postprocess`, so that each trial of a search is prepared too.
 Under `fsdpc run`
     What `Launch.patches` lists, in fsdpc/integrations/launch.py.

@@ -124,8 +124,9 @@ def _count_askers(coordinator: Coordinator[Any], what: str) -> int:
 
 
 def have_all_come(coordinator: Coordinator[Any], what: str) -> bool:
+    """Waits for a lower rank that is still working alone, since it may come here next."""
     with _offering(what, True):
-        return _count_askers(coordinator, what, what) == len(coordinator.peers.ranks)
+        return _count_askers(coordinator, what, what, in_turn=True) == len(coordinator.peers.ranks)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A save holds all that a model has learnt, and a load changes nothing else, or they raise."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -92,3 +94,15 @@ def load_extra_state(path):
 def test_a_load_skips_no_extra_state(ranks, tmp_path):
     torch.save(Remembers(4, 4).state_dict(), path := tmp_path / "model.pt")
     ranks(2).run(load_extra_state, path)
+
+
+def save_in_parts(folder):
+    model = one_liner(nn.Linear(4, 4))
+    with mock.patch("fsdpc.pretrained.folder.FILE_BYTES", 1):
+        fsdpc.save_pretrained(model, folder)
+
+
+def test_a_new_folders_parts_have_the_usual_names(ranks, tmp_path):
+    ranks(2).run(save_in_parts, tmp_path)
+    names = sorted(each.name for each in tmp_path.glob("*.safetensors"))
+    assert names == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]

@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -352,3 +353,17 @@ def test_each_jammed_microbatch_has_its_own_sync_flag(ranks, tmp_path):
     found, _ = ranks(2).run(train_jammed, with_a_last_term, tmp_path / "a")
     assert "groups of 2" in found["text"]
     assert_same(found["weights"], alone["weights"])
+
+
+def count_unscalings(folder):
+    with launched(), mock.patch("transformers.trainer.has_mixed_dtensor", lambda _: True):
+        fsdpc.prepare(trainer := jobs.plain(folder, max_steps=2, save_strategy="no"), EAGER)
+        with mock.patch.object(trainer.accelerator, "unscale_gradients") as unscale:
+            trainer.train()
+        return unscale.call_count
+
+
+def test_gradients_on_several_meshes_are_unscaled_before_clipping(ranks, tmp_path):
+    if not hasattr(pytest.importorskip("transformers.trainer"), "has_mixed_dtensor"):
+        pytest.skip("this transformers has one way to clip")
+    assert ranks(2).run(count_unscalings, tmp_path) == [2, 2]
