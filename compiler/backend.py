@@ -69,18 +69,18 @@ def _set_requires_gradient_sync(model: nn.Module, requires: bool, *, recurse: bo
 def _call_compiled(
     module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Only this way in uses compiled kernels, as with any backend.
+    """Outside a checkpoint, only this way in uses compiled kernels, as with any backend.
 
     `generate` does not, though it comes this way after an in-place compile. Its sizes and its
     cache change from call to call, and each change would compile the layers again.
     """
     model_state = model_state_for(module)
     assert model_state is not None
-    before, model_state.compiling = model_state.compiling, not model_state.generating
+    model_state.compiling = not model_state.generating
     try:
         return call(*args, **kwargs)
     finally:
-        model_state.compiling = before
+        model_state.compiling = False
 
 
 def _take_over(**settings: Any) -> Callable[[Any], Any]:

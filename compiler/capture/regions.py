@@ -100,7 +100,7 @@ class Region:
             derived.update(not_as_they_are & weights)
             self.only_cast.update(not_as_they_are - weights - unsaved)
             # A custom backward may add a term that no result's gradient scales: an auxiliary loss.
-            if not compat.has_custom_backward(graph):
+            if not compat.has_custom_backward(graph, attention_with_aligned_mask):
                 self.sources.update(compat.gradient_sources(joint))
             _recompute_casts(weights, joint)
             _recompute_decoding(wrapped, joint)

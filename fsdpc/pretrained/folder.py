@@ -24,7 +24,6 @@ FILE_BYTES = 50 * 10**9  # as in transformers
 
 _STAGING = ".fsdpc-saving"
 _PART = re.compile(r"-\d{5}-of-\d{5}\.safetensors")
-_OUR_PART = re.compile(r"model-fsdpc[0-9a-f]{8}" + _PART.pattern)
 
 
 def begin(folder: str | os.PathLike[str]) -> Path:
@@ -105,5 +104,7 @@ def _weight_files(folder: Path, prefix: str) -> list[str]:
     with contextlib.suppress(OSError, ValueError):
         index = read_index(folder / (prefix + INDEX))
         listed = {name for name in index if name.endswith(".safetensors")}
-    parts = [name for name in os.listdir(folder) if name in listed or _OUR_PART.fullmatch(name)]
+    # A killed save may have left parts that no index lists.
+    any_part = re.compile(rf"({prefix}model|model-fsdpc[0-9a-f]{{8}}){_PART.pattern}")
+    parts = [name for name in os.listdir(folder) if name in listed or any_part.fullmatch(name)]
     return [prefix + SINGLE, prefix + INDEX, *parts]

@@ -52,10 +52,13 @@ class Rerun:
         self.weights: dict[int, tuple[UnitCall, Weight]] = {}
         self.versions: dict[int, int] = {}
         self.obstacle = graph.obstacle
+        may_penalise = iteration is not None and iteration.calls.may_penalise
+        is_first = iteration is None or iteration.program is None
         # A checkpoint or an offloading hook is there to free the inputs too.
-        keeps = graph.was_needed or (graph.has_small_inputs and not has_foreign_hooks())
-        # A steady step makes no copy for a second derivative that no step has asked for.
-        copies = graph.was_needed or iteration is None or iteration.program is None
+        keeps = graph.was_needed or (may_penalise and is_first)
+        keeps = keeps or (graph.has_small_inputs and not has_foreign_hooks())
+        # A steady step makes no copy for a second derivative that nothing points to.
+        copies = graph.was_needed or may_penalise or is_first
         owners = iteration.calls.open if iteration else {}
         parked = iteration.meter.activations.parked if iteration else {}
         for at, each in enumerate(args):

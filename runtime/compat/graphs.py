@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import CodeType
 from typing import Any
 
@@ -132,13 +132,16 @@ def has_checkpoint(graph: GraphModule) -> bool:
     return _calls(graph, "activation_checkpoint")
 
 
-def has_custom_backward(graph: GraphModule) -> bool:
-    """Whether Dynamo's graph calls an autograd Function, a custom op or an untraced function."""
+def has_custom_backward(graph: GraphModule, known: Callable[..., Any]) -> bool:
+    """Whether Dynamo's graph calls an autograd Function, a custom op or an untraced function.
+
+    `known` is an untraced function that only calls torch's own ops.
+    """
     return _calls(graph, "autograd") or any(
         str(getattr(node.target, "__module__", "")).partition(".")[0] not in _STOCK_MODULES
         or _is_custom_op(node.target)
         for node in _all_nodes(graph)
-        if node.op == "call_function"
+        if node.op == "call_function" and node.target is not known
     )
 
 

@@ -23,6 +23,7 @@ From then on, with no hook
     Its `_create_read_items`, which would pass over rows that a checkpoint lacks.
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words
     (model/checks/wrappers.py).
+    Dynamo's `_set_lru_cache`, which only orders a frame's graphs (compiler/capture/frames.py).
     The `expandable_segments` of CUDA's allocator, if it is unset (comm/memory/fragmentation.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or

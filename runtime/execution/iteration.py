@@ -46,6 +46,7 @@ class Call(Protocol):
     shown: dict[Weight, Tensor]
     saved: dict[Weight, None]
     rebuilds_from_weights: bool
+    uses_kernels: bool
 
     def read_again(self) -> dict[Weight, Copy]: ...
 
@@ -74,6 +75,14 @@ class Calls:
     swapped: list[list[Any]] = field(default_factory=list)
     # Each gives an input's checksums from its forward and from now. See Note [Exposed inputs].
     checks: list[Callable[[], tuple[Tensor, Tensor] | None]] = field(default_factory=list)
+    may_penalise: bool = False  # the script may ask for a second derivative; see second_order.py
+
+    def note_inputs(self, inputs: Sequence[Tensor]) -> None:
+        """A gradient penalty starts by making one of the model's inputs require a gradient."""
+        with compat.no_torch_function():
+            self.may_penalise |= any(
+                type(each) is Tensor and each.requires_grad and each.is_leaf for each in inputs
+            )
 
     def check_inputs(self, may_wait: bool) -> None:
         checks, self.checks = self.checks, []

@@ -262,7 +262,7 @@ class Scheduler:
         """Settles which copies stay in the table during a call."""
         copies, grad = self.coordinator.copies, torch.is_grad_enabled()
         copies.wanted = ()
-        if not grad and reserved:
+        if not grad and reserved and self.coordinator.at_loss:
             self.coordinator.no_grad_peaks.setdefault(cache, 0)
         if not grad and cache.trace is None:
             # Keep this unplanned call's gathers if they fit, or the next call would repeat them.

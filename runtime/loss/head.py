@@ -133,6 +133,7 @@ class Buffer:
         self.rows, self.steps, self.formula, self.count = rows, steps, formula, count or head.tokens
         self.key: tuple[Hashable, ...] = ()  # identifies the order of the rows, as `Rows.key` does
         self.values: Tensor | None = None
+        self.peeks: list[Tensor] = []  # for each small read, the numbers of its rows
 
     def then(self, rows: Tensor, steps: tuple[RowOp, ...], is_view: bool) -> Buffer:
         """`rows` may have any shape. `is_view` says that they are a view of `all_rows`."""
@@ -151,7 +152,7 @@ class Buffer:
     def rows_for(self, view: Tensor, shape: Sequence[int] | None = None) -> Rows:
         """The rows behind `view`, whose last dimension is the classes, broadcast to `shape`."""
         assert self.head is not None
-        rows = rows_of(view, self, view.dim() - 1)
+        rows = rows_of(view, self.all_rows(), view.dim() - 1)
         rows = rows if shape is None else rows.expand(shape)
         if isinstance(self.formula, Stack) and self.rows is None and rows.is_contiguous():
             number, offset = divmod(int(rows.storage_offset()), len(self.formula.parts[0].order))
@@ -182,13 +183,29 @@ class Buffer:
             head.watch(values)
         return values
 
+    def peek(self, view: Tensor, dim: int) -> Tensor:
+        """Computes only the rows behind `view`, whose dimension `dim` is the classes."""
+        rows = self.all_rows()
+        numbers = rows_of(view, torch.arange(len(rows), device=rows.device), dim)
+        self.peeks.append(numbers.flatten())
+        return (
+            self.compute(rows[self.peeks[-1]])
+            .view(*numbers.shape, view.shape[dim])
+            .movedim(-1, dim)
+        )
+
     def materialise(self) -> Tensor:
         if self.values is None:
             assert self.head is not None
             self._check_room(self.head)
             # A read in inference mode must not make later writes outside it fail.
             with torch.inference_mode(False):
-                self.values = self.compute(self.rows)
+                values = self.compute(self.rows)
+                # A product of fewer rows may round differently, and a row must keep the values that
+                # were read. The backward of `amax`, for one, looks for the value that it returned.
+                for numbers in reversed(self.peeks):
+                    values[numbers] = self.compute(self.all_rows()[numbers])
+            self.values, self.peeks = values, []
             self.head.outcome.materialised |= len(self.values) > self.head.tokens // 4
             self.head = self.rows = self.formula = None
         return self.values
@@ -213,10 +230,10 @@ def class_dim(tensor: Tensor, classes: int) -> int | None:
     return dim if all(size == 1 or stride % classes == 0 for size, stride in layout) else None
 
 
-def rows_of(tensor: Tensor, buffer: Buffer, dim: int) -> Tensor:
-    """For each position of the view but along `dim`, the head's row that lies there."""
+def rows_of(tensor: Tensor, rows: Tensor, dim: int) -> Tensor:
+    """For each position of the view but along `dim`, which of its buffer's `rows` lies there."""
     classes, others = tensor.shape[dim], [each for each in range(tensor.dim()) if each != dim]
-    return buffer.all_rows().as_strided(
+    return rows.as_strided(
         [tensor.shape[each] for each in others],
         [tensor.stride(each) // classes for each in others],
         tensor.storage_offset() // classes,

@@ -203,7 +203,7 @@ def _defer(op: Any, logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> An
         return NotImplemented
     others = [stride for each, stride in enumerate(like.stride()) if each != dim]
     outermost_first = sorted(range(len(others)), key=lambda each: -others[each])
-    rows = rows_of(logits, buffer, dim).permute(outermost_first)
+    rows = rows_of(logits, buffer.all_rows(), dim).permute(outermost_first)
     return LazyLogits(buffer.then(rows, steps, True), like, logits.device)
 
 
@@ -229,7 +229,7 @@ def _choose_rows(logits: LazyLogits, dim: int, indices: list[Tensor | None]) -> 
     indexed = sum(1 if index is None else _dims_indexed(index) for index in indices)
     if dim != logits.dim() - 1 or indexed > dim:
         return NotImplemented
-    rows = aten.index.Tensor(rows_of(logits, logits.buffer, dim), indices)
+    rows = aten.index.Tensor(rows_of(logits, logits.buffer.all_rows(), dim), indices)
     with compat.no_dispatch_at_all():
         like = torch.empty(*rows.shape, logits.shape[dim], dtype=logits.dtype, device="meta")
     return LazyLogits(logits.buffer.then(rows, (), False), like, logits.device)
@@ -275,5 +275,4 @@ def _few_rows(logits: LazyLogits) -> Tensor | None:
     if cost > head.rows_to_spare:
         return None
     head.rows_to_spare -= cost
-    rows = rows_of(logits, buffer, dim)
-    return buffer.compute(rows.flatten()).view(*rows.shape, head.classes).movedim(-1, dim)
+    return buffer.peek(logits, dim)

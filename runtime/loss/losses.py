@@ -75,7 +75,7 @@ def _run(
         or compat.in_function_transform()
     ):
         return None
-    rows, ports = rows_of(logits, buffer, dim), gradients.ports_behind(logits, head)
+    rows, ports = rows_of(logits, buffer.all_rows(), dim), gradients.ports_behind(logits, head)
     expected = (torch.int64, rows.shape, rows.device)
     if type(target) is not Tensor or (target.dtype, target.shape, target.device) != expected:
         return None

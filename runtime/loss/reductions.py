@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.loss.formulas import Formula
-from fsdpc.runtime.loss.head import exact_dtype
+from fsdpc.runtime.loss.head import Head, exact_dtype
 from fsdpc.runtime.loss.rowwise import (
     MOST_STACKED,
     Lazy,
@@ -78,6 +78,65 @@ class _Gather(torch.autograd.Function):
 
 def _scatter(classes: int, index: Tensor, rows: Tensor) -> Tensor:
     return rows.new_zeros(*rows.shape[:-1], classes).scatter_add(-1, index, rows)
+
+
+class _Extreme(torch.autograd.Function):
+    """`amax` or `amin`. torch's backward looks for the value that its forward returned, but a chunk
+    of other rows may round differently. This one looks for the extreme in its own chunk.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Lazy, reduce: Callable[..., Tensor]) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.function = functools.partial(_share_among_extremes, reduce)
+        with compat.no_torch_function():
+            return compat.without_base(reduce(logits, -1, True))
+
+    @staticmethod
+    @compat.untraced
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_rowwise(logits):
+            return ctx.function(logits.detach().contiguous(), grad), None
+        operands = logits.buffer.rows_for(logits), per_row(grad, logits.shape)
+        formula, head = Formula(ctx.function, operands), cast(Head, logits.buffer.head)
+        return from_formula(type(logits), head, formula, logits.shape, logits.dtype), None
+
+
+def _share_among_extremes(reduce: Callable[..., Tensor], values: Tensor, grad: Tensor) -> Tensor:
+    is_extreme = values == reduce(values, -1, True)
+    return is_extreme * (grad / is_extreme.sum(-1, True))
+
+
+def _is_over_classes(input: Tensor, dim: Any) -> bool:
+    """True for a reduction over the classes alone, whose gradient is needed."""
+    dims = list(dim) if isinstance(dim, Sequence) else [dim]
+    is_last = len(dims) == 1 and type(dims[0]) is int and dims[0] in (-1, input.dim() - 1)
+    return is_last and torch.is_grad_enabled() and input.requires_grad and is_rowwise(input)
+
+
+def _extreme(
+    reduce: Callable[..., Tensor],
+    input: Tensor,
+    dim: Any = (),
+    keepdim: bool = False,
+    **others: Any,
+) -> Tensor | None:
+    if others or not _is_over_classes(input, dim):
+        return None
+    found = _Extreme.apply(input, reduce)
+    return found if keepdim else found.squeeze(-1)
+
+
+def _select(select: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`topk`, or `max` or `min` with their indices. The values are gathered by those."""
+    given = (*args[1:], -1) if select is torch.topk else (*args, None)
+    if kwargs.keys() & {"out", "axis"} or not _is_over_classes(input, kwargs.get("dim", given[0])):
+        return None
+    with torch.no_grad():
+        found = select(input, *args, **kwargs)
+    values = _gather(input, -1, found.indices.reshape(*input.shape[:-1], -1))
+    return values if values is None else type(found)((values.view_as(found.indices), found.indices))
 
 
 def _sum(
@@ -222,6 +281,12 @@ REDUCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.mean, Tensor.mean), functools.partial(_sum, is_mean=True)),
     **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), _logsumexp),
     **dict.fromkeys((torch.gather, Tensor.gather), _gather),
+    **{
+        getattr(owner, name): functools.partial(stand_in, getattr(torch, name))
+        for stand_in, names in ((_extreme, ("amax", "amin")), (_select, ("topk", "max", "min")))
+        for name in names
+        for owner in (torch, Tensor)
+    },
     functional.kl_div: _kl_div,
     functional.mse_loss: _mse_loss,
     functional.cross_entropy: _cross_entropy,

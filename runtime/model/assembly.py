@@ -206,6 +206,7 @@ def _copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     for boundary, its_twin in zip(source.boundaries, model_state.boundaries, strict=True):
         its_twin.unit.module.__class__ = type(boundary.unit.module)
         its_twin.hooks.checkpoint = boundary.hooks.checkpoint
+        its_twin.leaves_casts_to_autocast = boundary.leaves_casts_to_autocast
     model_state.is_compiled = source.is_compiled
     model_state.compiler = source.compiler.copy_for(model_state)
     return twin

@@ -48,28 +48,31 @@ def intercept(model_state: ModelState) -> None:
             continue
         boundary.own_call = compat.intercept_calls(module, Interceptor(boundary, model_state))
         for name in LOOPING_METHODS:
-            if callable(method := getattr(type(module), name, None)):
-                wrapper = functools.partial(_call_together, module, name)
-                vars(module)[name] = functools.update_wrapper(wrapper, method)
+            # transformers puts a repository's own `generate` on the instance. A copy has ours.
+            own = vars(module).get(name)
+            is_ours = getattr(own, "func", None) is _call_together
+            if callable(method := own or getattr(type(module), name, None)) and not is_ours:
+                wrapper = functools.partial(_call_together, module, name, own)
+                vars(module)[name] = functools.update_wrapper(wrapper, method, updated=())
     model = model_state.model
     compat.intercept_conversions(model, functools.partial(_convert, model))
     guard(model)
 
 
-def _call_together(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_together(module: nn.Module, name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a method such as `generate` in one scope on all ranks.
 
     A rank that finishes early serves the others' gathers until they finish too.
     """
-    method, model_state = getattr(type(module), name), model_state_for(module)
-    if model_state is None or model_state.coordinator.scopes:
-        return method(module, *args, **kwargs)
+    method = own or functools.partial(getattr(type(module), name), module)
+    if (model_state := model_state_for(module)) is None or model_state.coordinator.scopes:
+        return method(*args, **kwargs)
     with model_state.scheduler.looping({"what": f"{name}()", "model": model_state.id}):
         model_state.calibrate()
         args, kwargs = model_state.to_device((args, kwargs))
         model_state.generating = True
         try:
-            return method(module, *args, **kwargs)
+            return method(*args, **kwargs)
         finally:
             model_state.generating = False
 

@@ -120,7 +120,7 @@ class Measurements:
         if (reduction := coordinator.gradients.in_flight) is not None:
             planned += sum(weight.reduced_bytes for weight in reduction.bucket)
         others = (w.gradient.local for w in coordinator.gradients.pending if w.model != params.id)
-        planned += sum(each.nbytes for each in others if each is not None)
+        planned += is_planning * sum(each.nbytes for each in others if each is not None)
         return planned + (profiler.live_besides(sizes) if profiler is not None else 0)
 
     def time_step(self, optimizer: object, start: Any) -> Sequence[tuple[Any, Any]]:

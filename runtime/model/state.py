@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdpc.runtime import compat
-from fsdpc.runtime.calls.saved import SavedTensors
+from fsdpc.runtime.calls.saved import SavedTensors, has_foreign_hooks
 from fsdpc.runtime.calls.unit_call import read_unplanned
 from fsdpc.runtime.compat.nested import map_tensors, tensors_in
 from fsdpc.runtime.execution.coordinator import Coordinator
@@ -72,7 +72,8 @@ class ModelState:
         # Slots of parameters that are left alone, by the id of their table.
         self.ignored: set[tuple[int, str]] = {slot for each in inner for slot in each.ignored}
         self.aliases: Aliases = Aliases(each.aliases for each in inner)
-        self.is_compiled = self.compiling = self.trained_compiled = False
+        self.is_compiled = False
+        self.compiling = False  # the script is calling the compiled module
         self.generating = False  # in a method such as `generate`, which the script has called
         self.maybe_empty: bool = any(each.maybe_empty for each in inner)
         self.losses: dict[object, int] = {}
@@ -116,10 +117,9 @@ class ModelState:
                 f"{boundary.name!r} is sharded, and cannot be called inside a torch.func "
                 "transform. Use torch.autograd.grad, or transform a function inside one layer."
             )
-        iteration, compiled = self.coordinator.iteration, self.compiling
+        iteration = self.coordinator.iteration
         if compat.in_backward():  # a checkpoint recomputes the module
             iteration = backward_iteration(self.params, self.coordinator)
-            compiled |= self.trained_compiled
             is_outermost = not iteration.calls.stack
         elif iteration is None or iteration.phase is not Phase.FORWARD:
             return self._forward(boundary, args, kwargs, method)
@@ -127,12 +127,12 @@ class ModelState:
             # The model is called by a loss function, or by another sharded model.
             args, kwargs = self.to_device((args, kwargs))
             if torch.is_grad_enabled():
-                self.trained_compiled = compiled
+                iteration.calls.note_inputs(tensors_in((args, kwargs)))
                 if self.params.summarised[1][0]:  # a frozen model's step would never end
                     self.measurements.usage.count_call(args, kwargs)
-        self.refresh()
+        self._refresh_for_call()
         (hooks := boundary.hooks).refresh()
-        heads = self.heads
+        heads, compiled = self.heads, self._uses_kernels(boundary, iteration)
         is_new = is_outermost and heads.candidates
         if is_new and iteration.params is not self.params:
             heads.review()
@@ -148,6 +148,18 @@ class ModelState:
         if iteration.meter.on_site and not (iteration.calls.stack or compat.in_backward()):
             iteration.meter.on_site(RETURN)
         return output
+
+    def _uses_kernels(self, boundary: Boundary, iteration: Iteration) -> bool:
+        """Code under a checkpoint is compiled, whichever module the script has called. Its
+        recomputation does not say which forward it repeats, and must find the same kernels.
+        """
+        outer = next((c for c in reversed(iteration.calls.stack) if c.params is self.params), None)
+        if self.compiling if outer is None else outer.uses_kernels:
+            return True
+        is_reentrant = compat.in_backward() or compat.in_function_forward()
+        return self.is_compiled and bool(
+            is_reentrant or boundary.hooks.checkpoint or has_foreign_hooks()
+        )
 
     def _forward(
         self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method
@@ -179,8 +191,7 @@ class ModelState:
         check: Callable[[Microbatches], None] | None = None,
     ) -> Iterator[tuple[Iteration, bool]]:
         """The scheduler's iteration, on a model that is up to date."""
-        if self.refresh():  # not at a read, which may come between a write and a new `.data`
-            self.aliases.check(".data")
+        self._refresh_for_call()
         self.peers.platform.fragmentation.relieve()
         subject = {"what": what, "training": self.model.training, "compiled": self.compiling}
         with self.scheduler.iteration(subject, size, microbatches, check) as started:
@@ -210,6 +221,11 @@ class ModelState:
         with compat.no_torch_function():
             for group in groups or self.params.groups:
                 refresh.refresh_weights(self.params, group, self)
+
+    def _refresh_for_call(self) -> None:
+        """A mere read checks no `.data`, since it may come between a write and a new `.data`."""
+        if self.refresh():
+            self.aliases.check(".data")
 
     def refresh(self) -> bool:
         """Picks up the script's changes to the model. False if it has done so in this scope."""
@@ -363,7 +379,6 @@ class ModelState:
             if self.scheduler.training is not None:
                 copies.make_room(*self.scheduler.training)
         self.peers.streams.synchronize("copy-in")  # it may be reading offloaded shards
-        self.coordinator.gradients.check_complete(weights)
         self.aliases.check(".grad")
 
     def after_optimizer_step(self, optimizer: object, start: Any) -> None:

@@ -92,16 +92,19 @@ def find_units(
 def _find_layers(model: nn.Module, names: Sequence[LayerName] | None) -> set[nn.Module]:
     if names is not None:
         return _named_layers(model, names, "options['layers']")
-    # Wrappers such as PEFT's, and composite models, keep the attribute on a submodule.
-    for module in model.modules():
-        if listed := compat.no_split_names(module):
-            source = f"{type(module).__name__}._no_split_modules"
-            # The list is a class's, so it may name modules that this config does not use.
-            names = parse_layer_names(listed, source)
-            used = [name for name in names if any(_matches(m, name) for m in _with_weights(model))]
-            if used:
-                return _named_layers(model, used, source)
+    if listed := list(dict.fromkeys(_listed_layers(model, _with_weights(model)))):
+        return _named_layers(model, listed, "_no_split_modules")
     return set(_repeated_blocks(model))
+
+
+def _listed_layers(module: nn.Module, present: Sequence[nn.Module]) -> list[LayerName]:
+    """Wrappers such as PEFT's, and models of several towers, keep the lists on submodules."""
+    if listed := compat.no_split_names(module):
+        names = parse_layer_names(listed, f"{type(module).__name__}._no_split_modules")
+        # The list is a class's, so it may name modules that this config does not use.
+        if used := [name for name in names if any(_matches(each, name) for each in present)]:
+            return used
+    return [name for child in module.children() for name in _listed_layers(child, present)]
 
 
 def _named_layers(model: nn.Module, names: Sequence[LayerName], source: str) -> set[nn.Module]:

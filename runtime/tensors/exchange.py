@@ -6,7 +6,7 @@ Unlike a gather of weights, no rank can request these collectives: all must come
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -69,7 +69,7 @@ def _sum_terms(tensors: list[DTensor]) -> Sequence[Tensor]:
 
 
 def _combined(tensor: DTensor, kept: Sequence[Placement]) -> Tensor:
-    total = compat.arrived(compat.local(DTensor.redistribute(tensor, placements=kept)))
+    total = compat.arrived(compat.local(redistributed(tensor, kept)))
     ops = {getattr(each, "reduce_op", None) for each in tensor.placements}
     if ops.isdisjoint(("max", "min")) or not tensor.is_floating_point():
         return total
@@ -78,6 +78,26 @@ def _combined(tensor: DTensor, kept: Sequence[Placement]) -> Tensor:
     flags = compat.local(tensor).isnan().float()
     count = _combined(compat.make_dtensor(flags, tensor.device_mesh, sums, tensor.shape), kept)
     return total.masked_fill(count > 0, torch.nan)
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """An offloaded shard travels on the mesh's device, since NCCL alone takes no CPU tensor."""
+    tensor, kind = compat.with_readable_strides(tensor), tensor.device_mesh.device_type
+    if compat.local(tensor).is_cpu and kind != "cpu" and tuple(placements) != tensor.placements:
+        return cast(DTensor, redistributed(cast(DTensor, tensor.to(kind)), placements).cpu())
+    return DTensor.redistribute(tensor, placements=placements)
+
+
+def combine(terms: Tensor, like: DTensor, op: Any = dist.ReduceOp.SUM) -> None:
+    """All-reduces `terms` in place, over the ranks that have different parts of `like`."""
+    mesh = like.device_mesh
+    sent = terms.to(mesh.device_type)
+    with waiting(like):
+        for axis, placement in enumerate(like.placements):
+            if not placement.is_replicate():
+                dist.all_reduce(sent, op, mesh.get_group(axis))
+    if sent is not terms:
+        terms.copy_(sent)
 
 
 def replicated(whole: Tensor, like: DTensor) -> DTensor:
@@ -95,9 +115,7 @@ def sharded_like(whole: Tensor, like: DTensor, device: torch.device | None = Non
 
 def gathered(tensor: DTensor) -> DTensor:
     with waiting(tensor):
-        return DTensor.redistribute(
-            compat.with_readable_strides(tensor), placements=all_replicated(tensor)
-        )
+        return redistributed(tensor, all_replicated(tensor))
 
 
 def whole_of(tensor: DTensor) -> Tensor:

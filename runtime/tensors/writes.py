@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -56,11 +57,10 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     if op.initialises and torch.is_grad_enabled():
         with torch.no_grad():  # as the function itself would, after it has passed the call on
             return write(op, call, targets, tensors)
-    if op.name.startswith("_amp_foreach") and len(alike := _by_placement(targets)) > 1:
-        # DTensor combines the ranks' flags for an overflow as the first gradient is placed.
-        for some in alike:
-            write(op, (func, (some, *args[1:]), kwargs), some, [*some, *args[1:]])
-        return None
+    if compat.is_fused_step(op.name):
+        _await_scalars(targets)
+    if op.name.startswith("_amp_foreach"):
+        return _unscale(op, call, targets)
     if not compat.is_fused_step(op.name) and meshes.are_mixed(tensors):
         if op.is_foreach and meshes.are_mixed(targets):
             for _, part in meshes.split_foreach(call):
@@ -117,12 +117,23 @@ def write(op: Op, call: Call, targets: list[Tensor], tensors: list[Tensor]) -> A
     return result
 
 
-def _by_placement(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    found: dict[object, list[Tensor]] = {}
-    for each in tensors:
-        key = (each.device_mesh, each.placements) if isinstance(each, DTensor) else None
-        found.setdefault(key, []).append(each)
-    return list(found.values())
+def _await_scalars(targets: Sequence[Tensor]) -> None:
+    """torch copies a loss scale to the host with no wait, and a CPU kernel reads it at once."""
+    weights = (origin_of(each) for each in targets if isinstance(each, DTensor) and each.is_cpu)
+    if (weight := next(filter(None, weights), None)) is not None:
+        weight.comm.platform.finish_stream()
+
+
+def _unscale(op: Op, call: Call, gradients: list[Tensor]) -> None:
+    """Runs a loss scaler's kernel on the shards, and then tells every rank of any overflow."""
+    func, (_, overflowed, *scale), kwargs = call
+    sharded = [each for each in gradients if isinstance(each, DTensor)]
+    roots = [_prepare(op.name, each, False) for each in sharded]
+    shards = [compat.local(each) if isinstance(each, DTensor) else each for each in gradients]
+    func(shards, overflowed, *scale, **kwargs)
+    for like in {(each.device_mesh, each.placements): each for each in sharded}.values():
+        exchange.combine(overflowed, like, dist.ReduceOp.MAX)
+    torch.autograd.graph.increment_version([compat.local(each) for each in roots])
 
 
 def _after_write(roots: Sequence[Tensor]) -> None:

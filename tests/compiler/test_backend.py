@@ -1,5 +1,7 @@
 """Every way of asking for the backend either shards or says what to write."""
 
+import copy
+import functools
 import os
 import signal
 import subprocess
@@ -231,3 +233,18 @@ def test_ctrl_c_leaves_nothing_behind(tmp_path):
         assert "KeyboardInterrupt" in job.communicate(timeout=60)[1]
     with pytest.raises(ProcessLookupError):
         os.killpg(job.pid, 0)
+
+
+def own_generate(x, model):
+    return "own", model(x).shape
+
+
+def keep_an_instances_generate():
+    model = models.Net()
+    model.generate = functools.partial(own_generate, model=model)
+    sharded = shard(model, kernels=None)
+    return [each.generate(models.rows(0)) for each in (sharded, copy.deepcopy(sharded))]
+
+
+def test_a_generate_that_was_set_on_the_model_still_runs(ranks):
+    assert ranks(2).run(keep_an_instances_generate) == [[("own", (8, 5))] * 2] * 2

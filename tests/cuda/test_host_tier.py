@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fsdpc
 from tests.cuda.jobs import FIRST_STEADY, assert_no_stalls, shard, train
 from tests.support.cuda import checkpoints
 from tests.support.cuda.card import card
+from tests.support.cuda.steps import counting
 
 GIB = 1 << 30
 STATE_COPIES = ("CudaStreams.synchronize < finish",)
@@ -61,3 +63,19 @@ def test_shards_that_do_not_fit_go_to_the_host():
         steps = train(model, lambda _: model(torch.empty(8, 2048)).sum().backward(), steps=4)
     assert {each.device.type for each in model.parameters()} == {"cuda", "cpu"}
     assert max(step.peak for step in steps) <= budget
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_offloaded_gradients_are_scaled_and_clipped_with_no_cpu_backend(fused):
+    mesh = DeviceMesh.from_group(torch.distributed.new_group(backend="nccl"), "cuda")
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    model = shard(model, mesh=mesh, offload_policy=fsdpc.CPUOffloadPolicy(), kernels="eager")
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler()
+    scaler.scale(model(torch.ones(8, 64)).sum()).backward()
+    with counting() as steps:
+        scaler.unscale_(optimizer)
+        norms = torch.nn.utils.clip_grad_norm_(model.parameters(), 1), model[0].bias.grad.norm()
+        scaler.step(optimizer)
+    assert all(each.is_cpu for each in norms) and model[0].weight.grad.full_tensor().is_cpu
+    waits = " ".join(steps[0].our_waits())
+    assert "_await_scalars" in waits and ("_bring_scalars_to_host" in waits) == fused

@@ -1,5 +1,7 @@
 """`fsdpc.prepare(accelerator)` against the same loop in one process."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -142,3 +144,22 @@ def log_each_microbatch(options):
 def test_a_script_may_read_its_gradients_after_each_microbatch(ranks):
     [alone] = ranks(1).run(log_each_microbatch, None)
     assert ranks(2).run(log_each_microbatch, EAGER)[0] == pytest.approx(alone, rel=1e-4)
+
+
+class Timed(torch.nn.Sequential):
+    def forward(self, x, time):
+        return super().forward(x), time
+
+
+def call_a_copy_with_a_timestep():
+    from accelerate import Accelerator
+
+    with launched():
+        accelerator = Accelerator(cpu=DEVICE == "cpu", mixed_precision="bf16")
+        fsdpc.prepare(accelerator, EAGER)
+        average = copy.deepcopy(accelerator.prepare(Timed(torch.nn.Linear(4, 4))))
+        return average(torch.ones(4), torch.tensor(999.0))[1].item()
+
+
+def test_a_copy_of_a_prepared_model_rounds_no_timestep(ranks):
+    assert ranks(2).run(call_a_copy_with_a_timestep) == [999, 999]

@@ -9,8 +9,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fsdpc
+from fsdpc import CPUOffloadPolicy
 from tests.support import models
-from tests.support.oracle import Pair, shard, traffic, whole
+from tests.support.oracle import Pair, sgd, shard, traffic, whole
 from tests.support.ranks import DEVICE
 
 both_paths = pytest.mark.parametrize("kernels", [None, "eager"])
@@ -332,8 +333,9 @@ def test_layers_that_differ_in_a_float(ranks):
     ranks(2).run(differ_in_a_float)
 
 
-def scale_gradients():
-    pair, scaler = Pair(models.mlp, kernels=None), torch.amp.GradScaler(DEVICE, init_scale=8)
+def scale_gradients(optimizer=sgd, **options):
+    pair = Pair(models.mlp, optimizer, kernels=None, **options)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8)
     for step in range(4):
         overflow = float("inf") if step == 1 and pair.rank == pair.size - 1 else 1
         scaler.scale(pair.loss(pair.model, pair.seed(pair.rank)) * overflow).backward()
@@ -349,6 +351,15 @@ def scale_gradients():
 
 def test_grad_scaler(ranks):
     ranks(2 if DEVICE == "cpu" else 1).run(scale_gradients)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_with_offloaded_shards(ranks, fused):
+    optimizer, policy = (
+        functools.partial(torch.optim.Adam, eps=0.1, fused=fused),
+        CPUOffloadPolicy(),
+    )
+    ranks(2 if DEVICE == "cpu" else 1).run(scale_gradients, optimizer, offload_policy=policy)
 
 
 def overflow_in_one_shard():

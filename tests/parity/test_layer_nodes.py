@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fsdpc.compiler.capture.masks import attention_with_aligned_mask
+from fsdpc.runtime import compat
 from tests.parity.test_tiles import always_tile
 from tests.support import models
 from tests.support.oracle import Pair, shard
@@ -162,3 +164,24 @@ def train_a_probe():
 
 def test_an_auxiliary_loss_trains_a_weight_whose_result_is_unused(ranks):
     ranks(2).run(train_a_probe)
+
+
+class Attending(TwoStreams):
+    def forward(self, x, side):
+        heads = x.unsqueeze(1)
+        return super().forward(
+            nn.functional.scaled_dot_product_attention(heads, heads, heads)[:, 0], side
+        )
+
+
+def ignore_a_result_beside_attention():
+    def loss(model, seed):
+        return model(models.rows(seed, 32).view(2, 16, 12), 1).mean()
+
+    attention = nn.functional.scaled_dot_product_attention
+    with compat.tracing_instead(attention, attention_with_aligned_mask):  # as on a GPU
+        Pair(lambda: (IgnoresOne(Attending), loss)).train()
+
+
+def test_attention_is_not_taken_for_a_custom_backward(ranks):
+    ranks(2).run(ignore_a_result_beside_attention)

@@ -244,10 +244,11 @@ def write_to_what_became_data():
 
 def write_to_what_became_grad():
     pair = Pair(models.mlp, kernels=None)
-    flat, head = torch.zeros(65, device=DEVICE), pair.model.head
+    flat, head, kept = torch.zeros(65, device=DEVICE), pair.model.head, []
     for _ in range(3):
         for param, part in zip(head.parameters(), flat.split([60, 5]), strict=True):
             param.grad = part.add_(1).view(param.shape)
+            kept.append(param.grad)
         pair.optimizer.step()
     flat.mul_(1)  # even a write that leaves the values, as `zero_` would on a buffer never used
     with pytest.raises(RuntimeError, match="became the .grad of head.weight"):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fsdpc
-from fsdpc.runtime.loss.head import Buffer
+from fsdpc.runtime.loss.head import Buffer, Head
 from tests.support import models
 from tests.support.memory import allocator_peak
 from tests.support.oracle import Pair, shard
@@ -87,6 +87,11 @@ LOSSES = {
     "a prior": lambda z, y, t: ce(z + WEIGHTS.log(), y, reduction="sum") / 99,
     "accuracy": lambda z, y, t: ce(z, y) * (1 + (z.argmax(-1) % 2 == 0).float().mean()),
     "top k": lambda z, y, t: z.log_softmax(-1).gather(-1, t.topk(3).indices).mean(),
+    "own top k": lambda z, y, t: z.log_softmax(-1).topk(3).values.mean(),
+    "extremes": lambda z, y, t: (
+        z.max(-1).values - torch.min(z, dim=2, keepdim=True)[0][..., 0]
+    ).mean(),
+    "tied extremes": lambda z, y, t: (z[:, 1:].clamp(max=0.5).amax(-1) + z.amin(2)[:, 1:]).mean(),
     "maximum": lambda z, y, t: (
         (z - z.detach().max(-1, keepdim=True).values).exp().sum(-1).log().mean()
     ),
@@ -179,6 +184,27 @@ def train_other(loss):
 )
 def test_other_uses_are_right(ranks, loss):
     ranks(2).run(train_other, loss)
+
+
+def read_twice(budget):
+    """Each count of rows rounds in its own way, as the kernels of BLAS may."""
+    project = Head.project
+
+    def rounding(head, hidden, *args, **kwargs):
+        return project(head, hidden, *args, **kwargs).mul_(1 + len(hidden) * 2**-23)
+
+    def loss(model, seed):
+        z = model(ids := models.tokens(seed, 2, 100, WORDS))
+        return ce(z, ids) + z[:, -1].max() + z[:, 7:].amax(-1).mean() + z[..., :9].mean()
+
+    with mock.patch.object(Head, "project", rounding):
+        pair = Pair(lambda: (Model(), loss), kernels=None, memory_budget=budget)
+        pair.train(planned=False, atol=1e-4)
+
+
+@pytest.mark.parametrize("budget", ["auto", "min"])
+def test_a_maximum_has_its_gradient_however_the_rows_round(ranks, budget):
+    ranks(2).run(read_twice, budget)
 
 
 BUDGET = 30 << 20  # the logits take 64 MiB

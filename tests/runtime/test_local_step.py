@@ -128,3 +128,23 @@ def step_in_groups(has_closure):
 def test_every_step_keeps_to_the_temporaries_that_the_plan_counts_on(ranks):
     for has_closure in (False, True):
         ranks(2).run(step_in_groups, has_closure)
+
+
+class OwnSGD(torch.optim.SGD):
+    """A subclass steps by its own code."""
+
+
+def reduce_in_the_closure():
+    pair = Pair(models.mlp, functools.partial(OwnSGD, lr=0.1), kernels=None)
+    with pair.model.no_sync():
+        pair.loss(pair.model, pair.rank).backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        pair.optimizer.step(lambda: None)
+    pair.optimizer.step(lambda: pair.loss(pair.model, 10 + pair.rank).backward())
+    (sum(pair.loss(pair.oracle, seed) for seed in (0, 1, 10, 11)) / 2).backward()
+    pair.oracle_optimizer.step()
+    pair.check()
+
+
+def test_a_closure_may_hold_the_backward_that_reduces(ranks):
+    ranks(2).run(reduce_in_the_closure)

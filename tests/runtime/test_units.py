@@ -84,3 +84,10 @@ def test_no_name_found_lists_the_closest_classes():
         ValueError, match="asks for 'Blok'.*closest classes in the model are 'Block'"
     ):
         cuts(models.Net(), "Blok")
+
+
+def test_every_tower_that_lists_its_layers_is_split():
+    model = nn.Module()
+    model.vision, (model.text, _) = models.Net(depth=1), models.llama(2)
+    model.vision._no_split_modules = ["Block"]
+    assert cuts(model) == ["vision.blocks.0", "text.model.layers.0", "text.model.layers.1"]

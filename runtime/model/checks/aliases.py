@@ -64,7 +64,13 @@ class _Alias:
 
     @property
     def is_in_use(self) -> bool:
-        return self.shard is None or self.shard() is not None
+        if self.shard is None:
+            return True
+        with compat.no_torch_function():
+            holder = (
+                self.weight.param if self.kind == ".data" else compat.grad_of(self.weight.param)
+            )
+        return holder is not None and compat.local(holder).untyped_storage() is self.shard()
 
     def is_written(self) -> bool:
         if self.tensor is None:
@@ -86,7 +92,7 @@ class Aliases:
             self.held.setdefault(storage, []).extend(aliases)
 
     def watch(self, weight: Weight, kind: Kind, tensor: Tensor, shard: Tensor | None) -> None:
-        """Watches `tensor` for as long as `shard`, its copy, lives. With None there is no end.
+        """Watches `tensor` until `shard`, its copy, is replaced. With None there is no end.
 
         A tensor on another device is not watched, since one process would move it too.
         """

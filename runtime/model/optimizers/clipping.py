@@ -12,13 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdpc.runtime import compat
 from fsdpc.runtime.tensors import exchange
-from fsdpc.runtime.tensors.owners import meet, waiting
+from fsdpc.runtime.tensors.owners import meet
 from fsdpc.runtime.tensors.sharded import ShardedTensor, follow
 
 
@@ -50,11 +49,9 @@ def _total_norm(
     first, own = tensors[0], stock(shards, norm_type, False, foreach)
     if own.is_cpu:  # the host is about to wait anyway, so it can first serve a lone rank's read
         meet(first, "the norm")
-    with compat.no_torch_function(), waiting(first):
+    with compat.no_torch_function():
         squares = own.to(torch.promote_types(own.dtype, torch.float32)).square()
-        for axis, placement in enumerate(first.placements):
-            if not placement.is_replicate():
-                dist.all_reduce(squares, group=first.device_mesh.get_group(axis))
+        exchange.combine(squares, first)
         return follow(exchange.replicated(squares.sqrt().to(own.dtype), first), first)
 
 

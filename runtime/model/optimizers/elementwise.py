@@ -81,6 +81,8 @@ def step(optimizer: optim.Optimizer, places: dict[Weight, Place]) -> None:
             stepped.append((param, state, shard, local))
             compat.set_any_grad(shard, local.pop(""))
             twin.state[shard] = local
+        if any(weight.group.offloads for weight in places):
+            _bring_scalars_to_host(twin)
         if groups:
             compat.without_step_hooks(type(twin).step)(twin)
     finally:
@@ -88,6 +90,15 @@ def step(optimizer: optim.Optimizer, places: dict[Weight, Place]) -> None:
             shard.grad = None
             if len(local) != len(state) or state.get("momentum_buffer", True) is None:
                 _publish(optimizer.state[param], local, param)
+
+
+def _bring_scalars_to_host(twin: Any) -> None:
+    """A fused step would copy them with no wait, and its CPU kernel would read them at once."""
+    on_host = [group for group in twin.param_groups if any(p.is_cpu for p in group["params"])]
+    names = [(vars(twin), "grad_scale"), (vars(twin), "found_inf"), *((g, "lr") for g in on_host)]
+    for table, name in names:
+        if isinstance(table.get(name), Tensor):
+            table[name] = table[name].cpu()
 
 
 def _conformed(entry: Entry, values: State) -> State:

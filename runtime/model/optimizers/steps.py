@@ -124,10 +124,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     check_possible(optimizer)
     take_stray_values(optimizer)
     view.adopt_state(optimizer)
-    if algorithm_of(optimizer) is None and not is_elementwise(optimizer):
-        view.begin()
-        return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if algorithm_of(optimizer) is None and not is_elementwise(optimizer):
+        view.begin(awaits_closure=callable(closure))
+        return None
     others = {name: value for name, value in kwargs.items() if name != "closure"}
     return (*view.stand_in(optimizer, closure), *args[2:]), others
 
@@ -138,3 +138,4 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if (view := watch_steps().views.get(optimizer)) is not None and view.start is not None:
         mark_written(view.with_gradients())
         view.end(optimizer)
+        view.check_reduced()

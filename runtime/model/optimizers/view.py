@@ -70,9 +70,16 @@ class View:
                         value.__class__ = DTensor
                         follow(value, weight.param)
 
-    def begin(self) -> None:
+    def check_reduced(self) -> None:
+        for model in self.models():
+            model.coordinator.gradients.check_complete(self.weights)
+
+    def begin(self, awaits_closure: bool = False) -> None:
+        """A closure that has yet to run may hold the backward that reduces the gradients."""
         for model in self.models():
             model.before_optimizer_step(self.weights)
+        if not awaits_closure:
+            self.check_reduced()
         self.start = self.weights[0].comm.streams.mark()
 
     def end(self, optimizer: Optimizer) -> None:
