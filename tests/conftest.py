@@ -38,10 +38,10 @@ def pools():
 
 
 @pytest.fixture(autouse=True)
-def renew_worn_pools(pools):
+def rest_pools(pools):
     yield
     for each in pools.values():
-        each.stop_if_worn()
+        each.rest()
 
 
 @pytest.fixture(scope="session")

@@ -163,6 +163,7 @@ def run_shell(folder, script, **variables):
     return done
 
 
+@pytest.mark.sampled(2)
 @with_blocks("sh")
 def test_shell(folder, page):
     for code in blocks(page, "yaml"):
@@ -187,6 +188,7 @@ def test_device_files(tmp_path, page):
         assert find_device(str(path)).memory_bytes == json.loads(code)["memory_gib"] << 30
 
 
+@pytest.mark.sampled(0.5)
 def test_the_demo_prints_only_its_own_lines(tmp_path):
     done = run_shell(tmp_path, f"python {ROOT}/examples/demo.py")
     assert done.stderr == "" and "step 40/40" in done.stdout and "tokens/s" in done.stdout

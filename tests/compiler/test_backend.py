@@ -54,7 +54,7 @@ def test_bad_options_are_refused_before_anything_is_touched(settings, message):
         ("1.5gib", 3 << 29),
         (" Min", "min"),
         (4e9, 4 * 10**9),
-        ("512", 512),
+        ("4096", 4096),
         ("20G", 20 << 30),
         ("1.5 m", 3 << 19),
         ("2K", 2048),

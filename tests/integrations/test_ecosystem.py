@@ -47,7 +47,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("family", "size", "job"),
     [

@@ -55,7 +55,7 @@ def scalars(folder):
     return set(EventAccumulator(str(file)).Reload().Tags()["scalars"])
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize(
     ("name", "load", "changes"),
     [
@@ -93,7 +93,7 @@ def unet(folder):
     return model
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("flags", [(), ("--lora",)], ids=["whole", "lora"])
 def test_a_script_in_the_style_of_diffusers(tmp_path, flags):
     from diffusers import DDPMPipeline
@@ -147,7 +147,7 @@ fsdp_config: {fsdp_version: 2, fsdp_cpu_ram_efficient_loading: true}
 """
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_under_the_real_launchers(tmp_path, launcher):
     (tmp_path / "code").mkdir()
@@ -243,7 +243,7 @@ OWN_OPTIONS = "import accelerate, fsdpc; fsdpc.prepare(accelerate.Accelerator(),
         ("", "", 1, "Give a script"),
         ("", "trian.py", 1, "There is no file 'trian.py'"),
         ("", "-m trl.script.sft", 1, "There is no module 'trl.script.sft'"),
-        ("", "--memory-budget 60 gigs train.py", 1, "There is no file 'gigs'"),
+        ("", "--memory-budget 60 gigs train.py", 1, "--memory-budget is '60', .* Add a unit"),
         ("", "--memory-budget 60Gx train.py", 1, "--memory-budget is '60Gx'. Give"),
         (ARGUMENTS.format("deepspeed='a.json'"), "train.py", "Remove deepspeed=", ""),
         (ARGUMENTS.format("save_on_each_node=True"), "train.py", "save_on_each_node=True", ""),

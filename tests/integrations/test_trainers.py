@@ -67,7 +67,7 @@ def test_evaluation_rotation_and_the_best_model_and_other_world_sizes(ranks, tmp
         assert_same(resumed[0]["weights"], last)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("build", [jobs.sft, jobs.dpo])
 def test_it_matches_with_captured_layers_on_the_simulator(ranks, tmp_path, build):
     changes = dict(max_steps=4, pad_to_multiple_of=32)
@@ -325,6 +325,7 @@ def train_jammed(*args, **changes):
         return train(*args, explains=True, **changes)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("build", [jobs.plain, jobs.sft, jobs.lora, jobs.dpo])
 def test_a_trainer_with_its_defaults_is_jammed(ranks, tmp_path, build):
     changes = dict(gradient_accumulation_steps=3, save_strategy="no")

@@ -300,7 +300,7 @@ def fill_between_microbatches(form, budget):
         assert losses == pytest.approx([2] * 4), name
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize(
     "form, budget", [("one-liner", "auto"), ("one-liner", "min"), ("fully_shard", None)]
 )

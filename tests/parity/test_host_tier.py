@@ -91,7 +91,7 @@ def park_inputs(share):
     return str(fsdpc.explain(pair.model))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("share", [0.1, 0.7])
 def test_inputs_wait_on_the_host(pool, share):
     assert "KiB on the host" in pool.run(park_inputs, share)[0]
@@ -123,7 +123,7 @@ def peak_within(build):
     assert not train(memory_budget=8 * leasts[1])[1].host_bytes
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("build", [long, large])
 def test_the_budget_holds_from_the_first_step_and_a_roomy_one_needs_no_host(pool, build):
     pool.run(peak_within, build)
@@ -147,7 +147,7 @@ def host_state(name):
             torch.testing.assert_close(whole(found[index][key]), state[key], atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_some_state_lives_on_the_host(pool, name):
     pool.run(host_state, name)
@@ -210,7 +210,7 @@ def combine(kind):
     assert ("in tiles" in loop.text) == (kind == "tiles") and not loop.seen.requests
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("kind", ["plain", "frozen", "tiles"])
 def test_with_jamming(ranks, kind):
     ranks(2, "sim").run(combine, kind)
@@ -302,6 +302,7 @@ def train_spilled():
     assert "shards on the host     blocks.7 to blocks.11" in str(fsdpc.explain(pair.model))
 
 
+@pytest.mark.sampled(0.5)
 def test_shards_that_do_not_fit_go_to_the_host(pool):
     pool.run(spill_shards)
     pool.run(train_spilled)

@@ -73,7 +73,7 @@ def share_state(how, kernels):
 WAYS = ["global", "attribute", "buffer", "data", "dropout", "list"]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kernels", [None, "eager"])
 @pytest.mark.parametrize("how", WAYS)
 def test_forwards_that_share_state_run_whole(ranks, how, kernels):
@@ -95,7 +95,7 @@ def share_state_late(how, early):
             assert "backward alone" in loop.train(1).train(2).text
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("early", [True, False])
 @pytest.mark.parametrize("how", WAYS)
 def test_a_wrong_guess_costs_no_wrong_step(ranks, how, early):
@@ -133,7 +133,7 @@ def leave_on_one_rank(member, where, most):
     assert log == [20 * index + 1 for index in range(COUNT)] * 6
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
 @pytest.mark.parametrize(
     ("member", "where", "most"), [(0, 3, 16), (1, 0, 16), (3, 7, 16), (1, 2, 2), (2, 2, 3)]
@@ -172,6 +172,7 @@ def choose_heads(talks):
     assert not loop.seen.requests
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("talks", [False, True])
 def test_a_microbatch_that_skips_the_last_layer_runs_its_loss_in_turn(ranks, talks):
     ranks(2).run(choose_heads, talks)

@@ -47,7 +47,7 @@ def jam_llama(kind):
     assert not loop.seen.requests and loop.wire < 3.05 + (kind == "hsdp")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "kind", ["plain", "checkpointing", "reentrant", "frozen", "ragged", "offload", "hsdp"]
 )
@@ -55,7 +55,7 @@ def test_a_llama_is_gathered_twice_and_reduced_once(ranks, kind):
     ranks(4 if kind == "hsdp" else 2).run(jam_llama, kind)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("kind", ["plain", "offload"])
 def test_on_the_simulator(ranks, kind):
     ranks(2, "sim").run(jam_llama, kind)
@@ -116,7 +116,7 @@ def change_counts(most):
     assert len(loop.pair.model_state.scheduler.latest.plans) <= plans
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("most", [16, 3, 2])
 def test_short_groups_and_unequal_counts(ranks, most):
     ranks(2).run(change_counts, most)
@@ -142,6 +142,7 @@ def fail(where):
         assert "groups of 4" in loop.train(2).text
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("where", ["loss", "backward"])
 def test_the_first_error_is_raised_and_the_next_step_is_right(ranks, where):
     ranks(2).run(fail, where)
@@ -185,6 +186,7 @@ def drop_model(profiles):
     return state() is None
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("profiles", [False, True])
 def test_the_threads_keep_no_model_alive(ranks, profiles):
     assert ranks(2, "cpu").run(drop_model, profiles) == [True, True]

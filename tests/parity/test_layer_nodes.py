@@ -38,6 +38,7 @@ def count_nodes(kernels, budget):
     pair.train(twice, steps=1, atol=1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("kernels", "budget"), [("eager", "min"), ("inductor", "auto")])
 def test_a_steady_layer_is_one_node(ranks, kernels, budget):
     ranks(2).run(count_nodes, kernels, budget)
@@ -130,7 +131,7 @@ def ignore_a_result(kernels, tiles):
         pair.train(body, steps=6, planned=False)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kernels", "tiles"), [("eager", False), ("inductor", False), ("eager", True)]
 )

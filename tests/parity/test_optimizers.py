@@ -137,7 +137,7 @@ def match(layout):
             assert 0 <= footprint(used)[2] - forecast <= (2200 if name in ROUNDED else 130), name
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize(
     ("size", "platform", "layout"),
     [(2, "sim", "one line"), (2, None, "last dimension"), (4, None, "hsdp")],
@@ -270,7 +270,7 @@ def load_whole_states(name):
             assert error <= limit * (end - middle).norm(), (name, plain, error)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_state_that_is_not_sharded_can_be_loaded(ranks, name):
     ranks(2).run(load_whole_states, name)

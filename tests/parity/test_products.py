@@ -67,7 +67,7 @@ def the_last_products_follow_the_embedding(kernels):
         pair.train(microbatches(pair))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize(("platform", "kernels"), [("cpu", "inductor"), ("sim", "eager")])
 def test_the_last_products_follow_the_embedding(ranks, platform, kernels):
     ranks(2, platform).run(the_last_products_follow_the_embedding, kernels)

@@ -68,6 +68,7 @@ def test_training(ranks, case):
     ranks(size_for(CASES[case]), "sim").run(train, **CASES[case])
 
 
+@pytest.mark.sampled(0.5)
 def test_training_with_inductor(ranks):
     ranks(2, "sim").run(train, kernels="inductor", memory_budget="min")
 

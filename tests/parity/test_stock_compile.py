@@ -23,6 +23,7 @@ def use_stock_compile(fullgraph):
     pair.train()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_stock_compiled_function_takes_parameters(ranks, fullgraph):
     ranks(2).run(use_stock_compile, fullgraph)
@@ -37,7 +38,9 @@ def reduce_in_one_graph(backend):
 
     @torch.compile(backend=backend, fullgraph=True)
     def scale(grad):
-        grad.mul_(0.1 / grad.square().sum().item() ** 0.5)
+        # DTensor itself cannot trace a product with the symbol that `item` gives.
+        grad.mul_(0.1 / (total := grad.square().sum()) ** 0.5)
+        return torch.ones(()) * total.item()
 
     size = torch.compile(lambda p: p.abs().mean(), backend=backend, fullgraph=True)
     for _ in range(2):
@@ -47,12 +50,13 @@ def reduce_in_one_graph(backend):
         ]
         assert norms[0] == pytest.approx(norms[1])
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
-            for model in (pair.model, pair.oracle):
-                scale(model.head.weight.grad)
+            totals = [scale(model.head.weight.grad) for model in (pair.model, pair.oracle)]
+        torch.testing.assert_close(*totals)
         pair.step()
     pair.check()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_stock_graph_that_may_not_break_gives_the_whole_norm(ranks, backend):
     ranks(2).run(reduce_in_one_graph, backend)

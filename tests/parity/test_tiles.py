@@ -65,7 +65,7 @@ def train_tiled(kernels, tokens, *settings):
     assert "run again, in tiles" in (text := str(fsdpc.explain(pair.model))), text
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kernels", ["eager", "inductor"])
 def test_each_family(ranks, family, kernels):

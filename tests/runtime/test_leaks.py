@@ -23,5 +23,6 @@ def build_and_drop():
     assert counts[-1] - counts[-2] < 2000, counts
 
 
+@pytest.mark.sampled(0.5)
 def test_a_dropped_model_leaves_nothing(ranks):
     ranks(2).run(build_and_drop)

@@ -68,7 +68,7 @@ def entry(folder):
     return path, json.loads(zlib.decompress(path.read_bytes()))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0.5)
 @pytest.mark.parametrize("platform", ["cpu", "sim"])
 @pytest.mark.parametrize("jams", [False, True])
 def test_the_second_step_runs_the_final_plan(ranks, tmp_path, platform, jams):

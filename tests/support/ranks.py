@@ -8,6 +8,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -102,6 +103,7 @@ class Ranks:
         """Calls `function` on every rank, and returns the results by rank."""
         if not self.processes:
             self.start()
+        self._signal(signal.SIGCONT)
         self.calls += 1
         for pipe in self.pipes:
             pipe.send((function, args, kwargs))
@@ -123,12 +125,19 @@ class Ranks:
             raise
         return [results[rank] for rank in range(self.size)]
 
-    def stop_if_worn(self):
-        """The next call then starts new processes."""
+    def rest(self):
+        """Suspends the ranks until the next call, or ends them if that is to start new ones."""
         if self.groups > _MOST_GROUPS or self.calls > _MOST_CALLS:
             self.stop(kill=True)
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
 
     def stop(self, kill=False):
+        self._signal(signal.SIGCONT)
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             if not kill and process.is_alive():
                 pipe.send(None)
