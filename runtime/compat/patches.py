@@ -1,7 +1,7 @@
 """Everything that fsdpc changes in torch and in the trainers, and why.
 
-None of it acts on a model that is not ours. tests/integrations/test_patches.py trains under a
-trainer, looks for our code in those libraries, and fails for a name that is missing here.
+None of it changes what a model that is not ours computes. tests/integrations/test_patches.py trains
+under a trainer, looks for our code in those libraries, and fails for a name that is missing here.
 
 On import
     `torch._dynamo.optimize`, `_BACKENDS` and so `_COMPILER_FNS`: see `register_backend`.

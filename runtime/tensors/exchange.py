@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from fsdpc.runtime import compat
@@ -80,18 +81,32 @@ def _combined(tensor: DTensor, kept: Sequence[Placement]) -> Tensor:
     return total.masked_fill(count > 0, torch.nan)
 
 
+def _is_stranded(local: Tensor, mesh: DeviceMesh) -> bool:
+    """True for an offloaded tensor that must travel on the device, as the mesh has only NCCL."""
+    is_offloaded = local.is_cpu and mesh.device_type != "cpu"
+    return is_offloaded and any(
+        "cpu:" not in dist.get_backend_config(each) for each in mesh.get_all_groups()
+    )
+
+
+def _moved(tensor: DTensor, device: str) -> DTensor:
+    """DTensor's own `to` would first combine the terms of a norm."""
+    if tensor.requires_grad:
+        return cast(DTensor, tensor.to(device))
+    return compat.dtensor_like(compat.arrived(compat.local(tensor)).to(device), tensor)
+
+
 def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
-    """An offloaded shard travels on the mesh's device, since NCCL alone takes no CPU tensor."""
-    tensor, kind = compat.with_readable_strides(tensor), tensor.device_mesh.device_type
-    if compat.local(tensor).is_cpu and kind != "cpu" and tuple(placements) != tensor.placements:
-        return cast(DTensor, redistributed(cast(DTensor, tensor.to(kind)), placements).cpu())
+    tensor, mesh = compat.with_readable_strides(tensor), tensor.device_mesh
+    if _is_stranded(compat.local(tensor), mesh) and tuple(placements) != tensor.placements:
+        return _moved(redistributed(_moved(tensor, mesh.device_type), placements), "cpu")
     return DTensor.redistribute(tensor, placements=placements)
 
 
 def combine(terms: Tensor, like: DTensor, op: Any = dist.ReduceOp.SUM) -> None:
     """All-reduces `terms` in place, over the ranks that have different parts of `like`."""
     mesh = like.device_mesh
-    sent = terms.to(mesh.device_type)
+    sent = terms.to(mesh.device_type) if _is_stranded(terms, mesh) else terms
     with waiting(like):
         for axis, placement in enumerate(like.placements):
             if not placement.is_replicate():

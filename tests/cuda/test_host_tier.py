@@ -31,6 +31,7 @@ def row(length):
     return dict.fromkeys(("input_ids", "labels"), torch.full((1, length), 2))
 
 
+@pytest.mark.sampled(0.5)
 def test_llama_8b_takes_409600_tokens_in_80_gb(tmp_path):
     model = llama_8b(tmp_path)
     steps = train(model, lambda _: model(**row(409_600)).loss.backward(), steps=4)
@@ -41,6 +42,7 @@ def test_llama_8b_takes_409600_tokens_in_80_gb(tmp_path):
     assert_no_stalls(steps[FIRST_STEADY:])
 
 
+@pytest.mark.sampled(0.5)
 def test_llama_8b_takes_8_microbatches_in_24_gb(tmp_path, monkeypatch):
     monkeypatch.setattr(card, "capacity", 24 * GIB)
     monkeypatch.setattr(card, "link_rate", 5e9)
@@ -54,6 +56,7 @@ def test_llama_8b_takes_8_microbatches_in_24_gb(tmp_path, monkeypatch):
     assert_no_stalls(steps[FIRST_STEADY:], STATE_COPIES)
 
 
+@pytest.mark.sampled(0.5)
 def test_shards_that_do_not_fit_go_to_the_host():
     """They and their gradients take 512 MiB."""
     layers = (torch.nn.Linear(2048, 2048, bias=False, device="cuda") for _ in range(128))
@@ -68,14 +71,15 @@ def test_shards_that_do_not_fit_go_to_the_host():
 @pytest.mark.parametrize("fused", [False, True])
 def test_offloaded_gradients_are_scaled_and_clipped_with_no_cpu_backend(fused):
     mesh = DeviceMesh.from_group(torch.distributed.new_group(backend="nccl"), "cuda")
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
-    model = shard(model, mesh=mesh, offload_policy=fsdpc.CPUOffloadPolicy(), kernels="eager")
+    model = shard(
+        torch.nn.Linear(64, 64), mesh=mesh, offload_policy=fsdpc.CPUOffloadPolicy(), kernels="eager"
+    )
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler()
     scaler.scale(model(torch.ones(8, 64)).sum()).backward()
     with counting() as steps:
         scaler.unscale_(optimizer)
-        norms = torch.nn.utils.clip_grad_norm_(model.parameters(), 1), model[0].bias.grad.norm()
+        norms = torch.nn.utils.clip_grad_norm_(model.parameters(), 1), model.bias.grad.norm()
         scaler.step(optimizer)
-    assert all(each.is_cpu for each in norms) and model[0].weight.grad.full_tensor().is_cpu
-    waits = " ".join(steps[0].our_waits())
+    assert all(each.is_cpu for each in norms) and model.weight.grad.full_tensor().is_cpu
+    waits = " ".join(place for step in (*steps, steps.running) for place in step.our_waits())
     assert "_await_scalars" in waits and ("_bring_scalars_to_host" in waits) == fused

@@ -3,6 +3,8 @@
 import gc
 import weakref
 
+import pytest
+
 from tests.support import models
 from tests.support.oracle import Pair
 
