@@ -76,11 +76,11 @@ def _call_compiled(
     """
     model_state = model_state_for(module)
     assert model_state is not None
-    model_state.compiling = not model_state.generating
+    before, model_state.compiling = model_state.compiling, not model_state.generating
     try:
         return call(*args, **kwargs)
     finally:
-        model_state.compiling = False
+        model_state.compiling = before
 
 
 def _take_over(**settings: Any) -> Callable[[Any], Any]:

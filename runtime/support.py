@@ -47,7 +47,7 @@ _NEEDED = """
     torch:ops.aten._log_softmax.default torch.distributed.tensor.placement_types:_StridedShard
     torch.distributed._functional_collectives:AsyncCollectiveTensor
     torch._C._distributed_c10d:AllgatherOptions torch._C:_current_autograd_node
-    torch._C:_dynamo.guards._reinterpret_tensor torch._C:_dynamo.eval_frame._set_lru_cache
+    torch._C:_dynamo.guards._reinterpret_tensor
     torch.distributed.distributed_c10d:_abort_process_group
     torch.distributed.distributed_c10d:_get_default_store
     torch.distributed.distributed_c10d:_new_process_group_helper

@@ -88,9 +88,6 @@ class Capture:
         weakref.finalize(self, compat.forget_guards, [*self.backends.values()]).atexit = False
 
     def install(self, boundaries: Sequence[Boundary]) -> None:
-        # A later layer's graph may accept an earlier layer too, but save other values. A checkpoint
-        # must recompute that layer with the graph that its forward ran.
-        compat.try_oldest_graph_first()
         layers = [each for each in boundaries if each.unit.role == "layer"] or boundaries
         layer = max(each.unsharded_bytes for each in layers)
         bodies: dict[object, Body] = {}

@@ -44,7 +44,6 @@ class UnitCall:
         self.hooks: dict[Weight, list[Hook]] = {}
         # The script cannot observe these weights' gradients, so products may bypass autograd.
         self.unseen: set[Weight] = set()
-        self.uses_kernels = False  # and so do the units that it calls
         self.is_one_graph = False  # it ran as one compiled graph, where each write moves a version
         # Backward makes again from its weights what uncompiled code would have saved, as a cast.
         self.rebuilds_from_weights = False

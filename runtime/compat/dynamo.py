@@ -29,11 +29,6 @@ def dynamo_setting(name: str) -> Any:
     return getattr(torch._dynamo.config, name)
 
 
-def try_oldest_graph_first() -> None:
-    """Dynamo otherwise starts with the graph that it used last. This cannot be read back."""
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-
-
 def is_compiling_on_any_thread() -> bool:
     """A backward that is compiled at its first run counts too."""
     counter = "_CompilationCallbackHandler__pending_callbacks_counter"

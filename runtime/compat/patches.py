@@ -1,7 +1,7 @@
 """Everything that fsdpc changes in torch and in the trainers, and why.
 
-None of it changes what a model that is not ours computes. tests/integrations/test_patches.py trains
-under a trainer, looks for our code in those libraries, and fails for a name that is missing here.
+None of it acts on a model that is not ours. tests/integrations/test_patches.py trains under a
+trainer, looks for our code in those libraries, and fails for a name that is missing here.
 
 On import
     `torch._dynamo.optimize`, `_BACKENDS` and so `_COMPILER_FNS`: see `register_backend`.
@@ -23,7 +23,6 @@ From then on, with no hook
     Its `_create_read_items`, which would pass over rows that a checkpoint lacks.
     Accelerate's `prepare_model`, if it is imported, to refuse DDP in our words
     (model/checks/wrappers.py).
-    Dynamo's `_set_lru_cache`, which only orders a frame's graphs (compiler/capture/frames.py).
     The `expandable_segments` of CUDA's allocator, if it is unset (comm/memory/fragmentation.py).
 On a sharded model's own objects
     `_call_impl` and `_compiled_call_impl`, because a forward hook cannot choose compiled kernels or

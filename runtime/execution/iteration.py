@@ -46,7 +46,6 @@ class Call(Protocol):
     shown: dict[Weight, Tensor]
     saved: dict[Weight, None]
     rebuilds_from_weights: bool
-    uses_kernels: bool
 
     def read_again(self) -> dict[Weight, Copy]: ...
 

@@ -64,7 +64,7 @@ class Boundary:
         heads: Heads,
     ) -> Any:
         unit_call = UnitCall(iteration, params, self.name, self.weights)
-        unit_call.uses_kernels, calls = compiled, iteration.calls
+        calls = iteration.calls
         outer = len(calls.swapped)
         for table, name, weight in self.slots:
             calls.swapped.append([table, name, table[name]])

@@ -132,7 +132,7 @@ class ModelState:
                     self.measurements.usage.count_call(args, kwargs)
         self._refresh_for_call()
         (hooks := boundary.hooks).refresh()
-        heads, compiled = self.heads, self._uses_kernels(boundary, iteration)
+        heads, compiled = self.heads, self._uses_kernels(boundary)
         is_new = is_outermost and heads.candidates
         if is_new and iteration.params is not self.params:
             heads.review()
@@ -149,17 +149,14 @@ class ModelState:
             iteration.meter.on_site(RETURN)
         return output
 
-    def _uses_kernels(self, boundary: Boundary, iteration: Iteration) -> bool:
+    def _uses_kernels(self, boundary: Boundary) -> bool:
         """Code under a checkpoint is compiled, whichever module the script has called. Its
         recomputation does not say which forward it repeats, and must find the same kernels.
         """
-        outer = next((c for c in reversed(iteration.calls.stack) if c.params is self.params), None)
-        if self.compiling if outer is None else outer.uses_kernels:
-            return True
+        if self.compiling or not self.is_compiled:
+            return self.compiling
         is_reentrant = compat.in_backward() or compat.in_function_forward()
-        return self.is_compiled and bool(
-            is_reentrant or boundary.hooks.checkpoint or has_foreign_hooks()
-        )
+        return is_reentrant or bool(boundary.hooks.checkpoint) or has_foreign_hooks()
 
     def _forward(
         self, boundary: Boundary, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method

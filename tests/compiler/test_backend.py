@@ -239,8 +239,13 @@ def own_generate(x, model):
     return "own", model(x).shape
 
 
+class Generating(models.Net):
+    def generate(self, x):
+        return "the class's", self(x).shape
+
+
 def keep_an_instances_generate():
-    model = models.Net()
+    model = Generating()
     model.generate = functools.partial(own_generate, model=model)
     sharded = shard(model, kernels=None)
     return [each.generate(models.rows(0)) for each in (sharded, copy.deepcopy(sharded))]

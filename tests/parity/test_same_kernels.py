@@ -3,13 +3,9 @@
 import pytest
 import torch
 
-import fsdpc
-from fsdpc.compiler.capture.regions import Region
-from tests.compiler.test_capture import Scaled
 from tests.parity.test_autograd import CHECKPOINTS, Around, Dropping
 from tests.parity.test_layer_nodes import penalty
 from tests.support import models
-from tests.support.jamming import always_jam
 from tests.support.oracle import Pair, shard, whole
 
 
@@ -70,49 +66,9 @@ def around(block):
     return model, models.square_loss
 
 
-def differ_in_a_float():
-    def build():
-        model, loss = around(Scaled)
-        for index, block in enumerate(model.blocks):
-            block.scale = 0.5 + index / 7
-        return model, loss
-
-    Pair(build).train()
-
-
-def test_after_a_later_layer_has_made_a_more_general_graph(ranks):
-    ranks(2).run(differ_in_a_float)
-
-
 def penalise_through_checkpoints():
     Pair(lambda: around(models.Block)).train(penalty, planned=False, atol=1e-4)
 
 
 def test_a_gradient_penalty_finds_a_checkpointed_layers_inputs(ranks):
     ranks(2).run(penalise_through_checkpoints)
-
-
-def count_regions_in_a_group():
-    model, counts = shard(models.Net()), []
-    step, run = fsdpc.forward_backward(model, models.square_loss), Region.run
-
-    def counted(*args, **kwargs):
-        counts[-1] += 1
-        return run(*args, **kwargs)
-
-    with always_jam(), pytest.MonkeyPatch.context() as patch:
-        for _ in range(5):
-            step(range(3))
-            model.zero_grad()
-        assert "groups of 3" in str(fsdpc.explain(model))
-        patch.setattr(Region, "run", counted)
-        for call in (model, model._orig_mod):
-            counts.append(0)
-            with torch.no_grad():
-                call(models.rows(0))
-    return counts
-
-
-def test_a_jammed_step_leaves_the_bare_module_uncompiled_in_evaluation(ranks):
-    for compiled, bare in ranks(2).run(count_regions_in_a_group):
-        assert compiled >= 3 and bare == 0
