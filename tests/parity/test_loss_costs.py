@@ -62,8 +62,8 @@ def measure(holds_logits, looped, **options):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize(("holds", "looped"), [(False, False), (True, False), (False, True)])
-def test_the_peak_is_below_the_logits_and_is_forecast(ranks, holds, looped):
-    for peak, forecast in ranks(2).run(measure, holds, looped, memory_budget="min"):
+def test_the_peak_is_below_the_logits_and_is_forecast(fresh, holds, looped):
+    for peak, forecast in fresh.run(measure, holds, looped, memory_budget="min"):
         assert peak < 8 * 256 * 4096 * 4
         assert forecast == pytest.approx(peak, rel=0.03)
 

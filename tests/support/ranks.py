@@ -72,6 +72,7 @@ def _serve(rank, size, store, pipe, group_timeout, freeze, platform):
             # A model that outlives its test would make later plans leave room for it.
             coordinator.at_loss.clear()
             coordinator.no_grad_peaks.clear()
+            coordinator.gradients.forget_all()
         gc.collect()
         if freeze:
             gc.freeze()
