@@ -3,9 +3,8 @@
     version 1   its verifier left some bytes out of the budget
     version 2   the costs could hold buffers for the whole step, as multiples of the largest bucket
 
-Neither wrote `fsdp.version`, or had `fsdp.update`. Both let the weights of a bucket differ in
-settings, and ran with those of the first.
-Only the second has `lost_seconds_per_byte` in its costs.
+Neither wrote `fsdp.version`, or had `fsdp.update`. Only version 2 has `lost_seconds_per_byte` in
+its costs. Both let a bucket's weights differ in their settings, and ran with the first weight's.
 """
 
 from dataclasses import replace

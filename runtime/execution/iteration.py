@@ -78,10 +78,8 @@ class Calls:
 
     def note_inputs(self, inputs: Sequence[Tensor]) -> None:
         """A gradient penalty starts by making one of the model's inputs require a gradient."""
-        with compat.no_torch_function():
-            self.may_penalise |= any(
-                type(each) is Tensor and each.requires_grad and each.is_leaf for each in inputs
-            )
+        plain = (each for each in inputs if type(each) is Tensor)
+        self.may_penalise |= any(each.requires_grad and each.is_leaf for each in plain)
 
     def check_inputs(self, may_wait: bool) -> None:
         checks, self.checks = self.checks, []

@@ -188,11 +188,8 @@ class Buffer:
         rows = self.all_rows()
         numbers = rows_of(view, torch.arange(len(rows), device=rows.device), dim)
         self.peeks.append(numbers.flatten())
-        return (
-            self.compute(rows[self.peeks[-1]])
-            .view(*numbers.shape, view.shape[dim])
-            .movedim(-1, dim)
-        )
+        values = self.compute(rows[self.peeks[-1]])
+        return values.view(*numbers.shape, view.shape[dim]).movedim(-1, dim)
 
     def materialise(self) -> Tensor:
         if self.values is None:
